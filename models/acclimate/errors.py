@@ -1,0 +1,44 @@
+"""The errors a caller can cause. Each message is one sentence that names the cause."""
+
+from collections.abc import Mapping
+
+
+class AcclimateError(Exception):
+    """Base of every error that the library raises on purpose."""
+
+
+class SettingError(AcclimateError):
+    """An option has a value that cannot be used."""
+
+
+class ModelError(AcclimateError):
+    """A model cannot be loaded, or gave an output that cannot be used."""
+
+
+class LabelError(AcclimateError):
+    """A name matches none of the model's classes, or several."""
+
+
+class ImageError(AcclimateError):
+    """One input is not a readable picture."""
+
+
+class BadImagesError(ImageError):
+    """Some inputs of a call are not readable. `reasons` maps each one's position to why."""
+
+    def __init__(self, reasons: Mapping[int, str]) -> None:
+        self.reasons = dict(reasons)
+        super().__init__("; ".join(f"image {at}: {why}" for at, why in reasons.items()))
+
+
+class UnknownStreamError(AcclimateError):
+    """No stream has this name."""
+
+
+class TooManyStreamsError(AcclimateError):
+    """A new stream would pass the limit on their number."""
+
+
+def first_line(error: BaseException) -> str:
+    """A dependency's message, cut down to fit inside one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".:")[:200]

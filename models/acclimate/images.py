@@ -1,0 +1,88 @@
+"""Turns whatever a caller calls an image into upright 8-bit RGB pixels."""
+
+import hashlib
+import io
+import os
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from acclimate.errors import ImageError, first_line
+
+ImageInput: TypeAlias = bytes | str | os.PathLike[str] | Image.Image | npt.NDArray[np.uint8]
+
+MAX_PIXELS = 80_000_000
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".gif", ".bmp"}
+    | {".tif", ".tiff"}
+)
+
+
+def decode_image(image: ImageInput, *, min_side: int | None = None) -> Image.Image:
+    """With `min_side`, a large JPEG is decoded at a reduced scale that keeps that many pixels."""
+    try:
+        return _to_rgb(_open(image, min_side))
+    except UnidentifiedImageError:
+        raise ImageError("not a JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP or TIFF image") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise ImageError(f"more than the limit of {MAX_PIXELS:,} pixels") from None
+    except (ImageError, MemoryError):
+        raise
+    except Exception as error:  # On damaged files, Pillow's plugins raise nearly every type.
+        raise ImageError(f"cannot be read ({first_line(error)})") from error
+
+
+def identify_image(image: Image.Image) -> str:
+    """An id that follows from the pixels, whatever file they came in."""
+    digest = hashlib.sha256(repr(image.size).encode())
+    digest.update(image.tobytes())
+    return digest.hexdigest()[:32]
+
+
+def _open(image: ImageInput, min_side: int | None) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return image
+    if isinstance(image, np.ndarray):
+        if image.dtype != np.uint8 or image.shape[2:] not in ((), (3,), (4,)) or image.ndim < 2:
+            raise ImageError(
+                f"an array must be uint8 of shape (H, W, 3), not {image.dtype} {image.shape}"
+            )
+        return Image.fromarray(image)
+    if isinstance(image, str | os.PathLike):
+        image = Path(image).read_bytes()
+    if not isinstance(image, bytes):
+        raise ImageError(f"expected a path, bytes, PIL image or array, not {type(image).__name__}")
+    if not image:
+        raise ImageError("the file is empty")
+    opened = Image.open(io.BytesIO(image), formats=_formats_for(image))
+    if opened.width * opened.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if min_side:
+        opened.draft("RGB", (min_side, min_side))
+    return opened
+
+
+def _formats_for(data: bytes) -> tuple[str, ...]:
+    if data[4:8] != b"ftyp":
+        return FORMATS
+    # Imported late, so that the library runs with only torch and timm installed.
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    return (*FORMATS, "HEIF")
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if 0 in image.size:
+        raise ImageError("the image has no pixels")
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):
+        # Pillow's own conversion clips 16-bit grey to white.
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

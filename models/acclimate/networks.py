@@ -1,0 +1,55 @@
+"""Gives every kind of classifier one output: its logits and the features that they came from."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.errors import ModelError
+
+
+class TimmClassifier(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        unpooled = self.model.forward_features(images)
+        features = self.model.forward_head(unpooled, pre_logits=True)
+        return self.model.forward_head(unpooled), features.flatten(1)
+
+
+class PlainClassifier(nn.Module):
+    """Any module. Its features are the input of the last linear layer to run, or its logits."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.ends_in_softmax = False
+        self._head_input: Tensor | None = None
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                layer.register_forward_pre_hook(self._keep_head_input)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.model(images)
+        if not isinstance(logits, Tensor) or logits.ndim != 2:
+            raise ModelError("The module must return one tensor of shape (batch, classes).")
+        if self.ends_in_softmax:
+            logits = logits.float().clamp_min(torch.finfo().tiny).log()
+        features, self._head_input = self._head_input, None
+        if features is None or len(features) != len(logits):
+            features = logits
+        return logits, features.flatten(1)
+
+    def _keep_head_input(self, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self._head_input = inputs[0]
+
+
+class Backbone(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> tuple[Tensor]:
+        return (self.model(images).flatten(1),)

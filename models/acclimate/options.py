@@ -1,0 +1,43 @@
+"""Defaults and choices. Free of torch, so that a command line can show them at once."""
+
+from collections.abc import Collection
+
+from acclimate.errors import SettingError
+
+MODEL = "resnet50.a1_in1k"
+GENERIC = "vit_small_patch14_dinov2.lvd142m"
+METHOD = "consensus"
+STREAM = "default"
+TOP_K = 5
+BANK_CAPACITY = 4096
+MAX_STREAMS = 1024
+MAX_STREAM_NAME = 128
+
+PRECISIONS = ("auto", "fp32", "bf16")
+SEARCHES = ("torch", "faiss")
+METHODS = {
+    "source": "acclimate.methods.source:Source",
+    "knn": "acclimate.methods.knn:Knn",
+    "robust-knn": "acclimate.methods.robust_knn:RobustKnn",
+    "consensus": "acclimate.methods.consensus:Consensus",
+}
+
+
+def check_choice(setting: str, value: str, choices: Collection[str]) -> str:
+    if value not in choices:
+        raise SettingError(f"Unknown {setting} {value!r}: use one of {', '.join(choices)}.")
+    return value
+
+
+def check_count(setting: str, value: int) -> int:
+    if value < 1:
+        raise SettingError(f"{setting} must be at least 1, not {value}.")
+    return value
+
+
+def check_stream_name(name: str) -> str:
+    if not 1 <= len(name) <= MAX_STREAM_NAME or not name.isprintable():
+        raise SettingError(
+            f"A stream's name must have 1 to {MAX_STREAM_NAME} printable characters."
+        )
+    return name

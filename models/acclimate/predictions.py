@@ -1,0 +1,52 @@
+"""What a caller gets back for each image."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from acclimate.encoder import Encoded
+from acclimate.labels import Labels
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    label: str
+    class_index: int
+    confidence: float
+
+
+@dataclass(frozen=True)
+class Prediction:
+    id: str
+    label: str
+    class_index: int
+    confidence: float
+    top: list[ClassScore]
+    source: ClassScore
+    """What the unadapted model said."""
+
+    @property
+    def changed(self) -> bool:
+        return self.class_index != self.source.class_index
+
+
+def build_predictions(
+    batch: Encoded, answers: Tensor, labels: Labels, top_k: int
+) -> list[Prediction]:
+    """`answers` is [batch, classes]."""
+    tops = _rank(answers, labels, top_k)
+    sources = _rank(batch.logits.softmax(1), labels, 1)
+    return [
+        Prediction(id_, top[0].label, top[0].class_index, top[0].confidence, top, source)
+        for id_, top, (source,) in zip(batch.ids, tops, sources, strict=True)
+    ]
+
+
+def _rank(probabilities: Tensor, labels: Labels, k: int) -> list[list[ClassScore]]:
+    # bf16 logits do tie. Unlike topk, a stable sort settles ties as argmax does, for every k.
+    confidences, classes = torch.sort(probabilities, dim=1, descending=True, stable=True)
+    return [
+        [ClassScore(labels.names[index], index, value) for index, value in zip(*row, strict=True)]
+        for row in zip(classes[:, :k].tolist(), confidences[:, :k].tolist(), strict=True)
+    ]

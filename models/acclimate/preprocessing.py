@@ -1,0 +1,71 @@
+"""A model's own way from a picture to its input tensor."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from PIL import Image
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, create_transform
+from torch import Tensor
+
+# Past this, scaling the short side up would make the long side huge, only to crop it away.
+_MAX_ASPECT_RATIO = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessing:
+    """timm's evaluation transform, in two halves: `crop` on the CPU, `normalise` on the device.
+
+    The defaults are those of torchvision's ImageNet recipe.
+    """
+
+    size: tuple[int, int] = (224, 224)
+    mean: tuple[float, ...] = IMAGENET_DEFAULT_MEAN
+    std: tuple[float, ...] = IMAGENET_DEFAULT_STD
+    crop_pct: float = 0.875
+    crop_mode: str = "center"
+    interpolation: str = "bilinear"
+
+    @classmethod
+    def from_timm(cls, config: Mapping[str, Any]) -> Self:
+        channels, height, width = config["input_size"]
+        return cls(
+            size=(height, width),
+            mean=tuple(config["mean"][:channels]),
+            std=tuple(config["std"][:channels]),
+            crop_pct=config["crop_pct"],
+            crop_mode=config["crop_mode"],
+            interpolation=config["interpolation"],
+        )
+
+    @property
+    def scaled_side(self) -> int:
+        return int(max(self.size) / self.crop_pct)
+
+    def crop(self, image: Image.Image) -> Tensor:
+        """An RGB picture to uint8 [channels, height, width]."""
+        longest = _MAX_ASPECT_RATIO * min(image.size)
+        if self.crop_mode == "center" and max(image.size) > longest:
+            left, top = (max(0, side - longest) // 2 for side in image.size)
+            image = image.crop((left, top, image.width - left, image.height - top))
+        return self._transform(image.convert("L") if len(self.mean) == 1 else image)
+
+    def normalise(self, crops: Tensor) -> Tensor:
+        """uint8 [batch, channels, height, width] to the model's float32 input."""
+        mean, std = torch.tensor([self.mean, self.std], device=crops.device)[..., None, None]
+        return crops.float().div_(255).sub_(mean).div_(std)
+
+    @cached_property
+    def _transform(self) -> Callable[[Image.Image], Tensor]:
+        transform: Callable[[Image.Image], Tensor] = create_transform(
+            input_size=(len(self.mean), *self.size),
+            mean=self.mean,
+            std=self.std,
+            crop_pct=self.crop_pct,
+            crop_mode=self.crop_mode,
+            interpolation=self.interpolation,
+            normalize=False,
+        )
+        return transform
