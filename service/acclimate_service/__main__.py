@@ -1,0 +1,3 @@
+from acclimate_service.cli import main
+
+main()

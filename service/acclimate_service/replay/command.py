@@ -1,0 +1,61 @@
+"""One replay, from its options to its outputs."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import click
+from tqdm import tqdm
+
+from acclimate import AcclimateError, SettingError
+from acclimate_service.replay.folders import Folder
+from acclimate_service.replay.load import Load, Record, Sender
+from acclimate_service.replay.plan import Item, Scenario
+from acclimate_service.replay.report import build_report, format_report
+from acclimate_service.replay.target import Target
+
+_STDOUT = Path("-")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Outputs:
+    json_path: Path | None = None
+    plot_path: Path | None = None
+
+    def __post_init__(self) -> None:
+        # Checked now, so that a long run is not lost to a typo.
+        if self.plot_path and self.plot_path.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise SettingError(f"Cannot draw to {self.plot_path}: end it in .png, .svg or .pdf.")
+        for path in (self.json_path, self.plot_path):
+            if path and path != _STDOUT and not os.access(path.parent, os.W_OK):
+                raise SettingError(f"Cannot write {path}: choose a writable folder that exists.")
+
+
+def replay(scenario: Scenario, load: Load, outputs: Outputs, connect: Callable[[], Target]) -> None:
+    folders = scenario.scan()
+    items, record = asyncio.run(_send(connect(), scenario, folders, load))
+    if not record.answers:
+        causes = [*record.errors, *(f"{path}: {why}" for path, why in record.skipped.items())]
+        raise AcclimateError(f"No image was answered ({causes[0]}).")
+    report = build_report(items, record)
+    click.echo(format_report(report), err=outputs.json_path == _STDOUT)
+    if outputs.json_path:
+        with click.open_file(outputs.json_path, "w") as file:
+            click.echo(json.dumps(dataclasses.asdict(report), indent=2), file)
+    if outputs.plot_path:
+        from acclimate_service.replay.plot import draw_replay
+
+        draw_replay(items, record.answers, outputs.plot_path)
+
+
+async def _send(
+    target: Target, scenario: Scenario, folders: Sequence[Folder], load: Load
+) -> tuple[list[Item], Record]:
+    async with contextlib.aclosing(target):
+        items = scenario.plan(folders, await target.read_labels())
+        with tqdm(total=len(items), unit="image", leave=False) as bar:
+            return items, await Sender(target, items, load, bar.update).run()

@@ -1,0 +1,32 @@
+"""Replays through the server's own pipeline, with no HTTP."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from acclimate import Adapter
+from acclimate.labels import Labels
+from acclimate_service.pipeline import Pipeline
+from acclimate_service.replay.target import Answer
+
+
+class LocalTarget:
+    def __init__(self, adapter_options: Mapping[str, Any]) -> None:
+        self._pipeline = Pipeline(partial(Adapter, **adapter_options))
+        self._adapter = self._pipeline.adapter
+
+    async def read_labels(self) -> Labels:
+        return self._adapter.labels
+
+    async def open_stream(self, stream: str) -> None:
+        await self._pipeline.call(partial(self._adapter.configure, stream))
+
+    async def predict(self, images: Sequence[bytes], stream: str) -> list[Answer]:
+        predictions = await self._pipeline.predict(images, stream=stream, top_k=1)
+        return [Answer(each.id, each.source.class_index, each.class_index) for each in predictions]
+
+    async def forget(self, stream: str) -> None:
+        await self._pipeline.call(partial(self._adapter.forget, stream))
+
+    async def aclose(self) -> None:
+        self._pipeline.close()

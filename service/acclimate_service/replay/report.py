@@ -1,0 +1,118 @@
+"""Scores a replay, and words the result."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from acclimate_service.replay.load import Record
+from acclimate_service.replay.plan import Item
+from acclimate_service.replay.target import Answer
+
+_SKIPPED_SHOWN = 10
+_NOTABLE_LAG_MS = 100
+
+
+@dataclass(frozen=True)
+class Comparison:
+    source: float
+    adapted: float
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Shares are in per cent. Accuracies are None where no image has a class."""
+
+    images: int
+    changed: float
+    accuracy: Comparison | None
+    class_mean_accuracy: Comparison | None
+
+
+@dataclass(frozen=True)
+class Report:
+    overall: Scores
+    domains: dict[str, Scores]
+    requests: int
+    seconds: float
+    images_per_second: float
+    latency_ms: dict[str, float]
+    client_lag_ms: float
+    errors: dict[str, int]
+    skipped: dict[str, str]
+
+
+def class_mean(correct: npt.ArrayLike, truth: npt.ArrayLike) -> float:
+    """The mean, over the classes that occur, of each one's accuracy in per cent."""
+    _, classes = np.unique(np.asarray(truth), return_inverse=True)
+    return 100 * float(np.mean(np.bincount(classes, np.asarray(correct)) / np.bincount(classes)))
+
+
+def build_report(items: Sequence[Item], record: Record) -> Report:
+    answered = [(items[at], answer) for at, answer in sorted(record.answers.items())]
+    domains = defaultdict(list)
+    for item, answer in answered:
+        domains[item.domain].append((item, answer))
+    return Report(
+        overall=_score(answered),
+        domains={name: _score(pairs) for name, pairs in domains.items()},
+        requests=len(record.latencies) + record.errors.total(),
+        seconds=record.seconds,
+        images_per_second=len(answered) / record.seconds,
+        latency_ms={
+            f"p{p}": 1000 * float(np.percentile(record.latencies, p)) for p in (50, 95, 99)
+        },
+        client_lag_ms=1000 * record.largest_lag,
+        errors=dict(record.errors),
+        skipped={str(path): reason for path, reason in record.skipped.items()},
+    )
+
+
+def _score(answered: Sequence[tuple[Item, Answer]]) -> Scores:
+    changed = 100 * sum(answer.source != answer.adapted for _, answer in answered) / len(answered)
+    labelled = [
+        (item.class_index, answer.source, answer.adapted)
+        for item, answer in answered
+        if item.class_index is not None
+    ]
+    if not labelled:
+        return Scores(len(answered), changed, None, None)
+    truth, *guesses = np.array(labelled).T
+    plain = Comparison(*(100 * float(np.mean(guess == truth)) for guess in guesses))
+    balanced = Comparison(*(class_mean(guess == truth, truth) for guess in guesses))
+    return Scores(len(answered), changed, plain, balanced)
+
+
+def format_report(report: Report) -> str:
+    rows = list(report.domains.items())
+    if len(rows) > 1:
+        rows.append(("all", report.overall))
+    width = max(len("domain"), *(len(name) for name, _ in rows))
+    lines = [f"{'domain':<{width}}  images  changed"]
+    if report.overall.accuracy:
+        lines[0] += "   source  adapted   gain" * 2
+        lines.insert(0, f"{'':<{width + 17}}   {' accuracy ':-^22}   {' class-mean ':-^22}")
+    for name, scores in rows:
+        line = f"{name:<{width}}  {scores.images:>6}  {scores.changed:>6.1f}%"
+        for pair in filter(None, (scores.accuracy, scores.class_mean_accuracy)):
+            line += (
+                f"   {pair.source:>6.1f}  {pair.adapted:>7.1f}  {pair.adapted - pair.source:>+5.1f}"
+            )
+        lines.append(line)
+
+    latencies = ", ".join(f"{name} {value:,.0f} ms" for name, value in report.latency_ms.items())
+    lines += [
+        "",
+        f"throughput  {report.images_per_second:.1f} images/s over {report.seconds:.1f} s",
+        f"latency     {latencies}",
+        f"errors      {sum(report.errors.values())} of {report.requests} requests",
+        *(f"  {count} x {error}" for error, count in report.errors.items()),
+    ]
+    if report.client_lag_ms > _NOTABLE_LAG_MS:
+        lines.append(f"client lag  replay itself sent up to {report.client_lag_ms:,.0f} ms late")
+    if report.skipped:
+        lines.append(f"skipped     {len(report.skipped)} unreadable")
+        lines += [f"  {path}: {why}" for path, why in report.skipped.items()][:_SKIPPED_SHOWN]
+    return "\n".join(lines)

@@ -1,0 +1,28 @@
+"""What a replay is aimed at: models in this process, or a server."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from acclimate.labels import Labels
+
+
+@dataclass(frozen=True)
+class Answer:
+    id: str
+    source: int
+    adapted: int
+
+
+class Target(Protocol):
+    """A failed request raises `AcclimateError`, and `BadImagesError` where images are at fault."""
+
+    async def read_labels(self) -> Labels: ...
+
+    async def open_stream(self, stream: str) -> None: ...
+
+    async def predict(self, images: Sequence[bytes], stream: str) -> list[Answer]: ...
+
+    async def forget(self, stream: str) -> None: ...
+
+    async def aclose(self) -> None: ...

@@ -1,0 +1,48 @@
+"""Turns every refusal into one JSON shape: a `Problem`."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, Response
+
+from acclimate import BadImagesError
+from acclimate_service.errors import STATUSES
+from acclimate_service.limits import RETRY_AFTER_SECONDS
+from acclimate_service.schemas import BadImage, Problem, describe_problems
+from acclimate_service.uploads import Upload
+
+_CLIENT_CLOSED_REQUEST = 499
+
+
+def refuse(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+    return JSONResponse({"detail": detail}, status, headers)
+
+
+def refuse_images(error: BadImagesError, uploads: Sequence[Upload]) -> Response:
+    images = [
+        BadImage(index=at, filename=uploads[at].filename, reason=reason)
+        for at, reason in error.reasons.items()
+    ]
+    detail = "; ".join(f"{bad.filename or f'image {bad.index}'}: {bad.reason}" for bad in images)
+    return JSONResponse(Problem(detail=detail, images=images).model_dump(), 422)
+
+
+def install_error_handlers(app: FastAPI) -> None:
+    for kind, status in STATUSES.items():
+        app.add_exception_handler(kind, partial(_refuse_error, status))
+
+    @app.exception_handler(RequestValidationError)
+    async def refuse_invalid(_: Request, error: RequestValidationError) -> Response:
+        return refuse(422, describe_problems(error.errors()))
+
+    @app.exception_handler(ClientDisconnect)
+    async def note_disconnect(_: Request, _error: ClientDisconnect) -> Response:
+        return Response(status_code=_CLIENT_CLOSED_REQUEST)
+
+
+async def _refuse_error(status: int, _: Request, error: Exception) -> Response:
+    headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if status == 429 else None
+    return refuse(status, str(error), headers)
