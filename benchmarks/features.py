@@ -1,0 +1,102 @@
+"""Runs each model over each set of images once, and keeps the outputs on disk."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.nn.functional import normalize
+from tqdm import tqdm
+
+from acclimate.encoder import Encoded, join_features
+from acclimate.engine import Engine, choose_device, choose_precision
+from acclimate.images import decode_image
+from acclimate.loading import Model, SourceModel, load_generic, load_source
+from acclimate_service.replay.corruptions import SEVERITY, corrupt
+from acclimate_service.replay.folders import scan_folder
+
+_IMAGES_A_STEP = 64
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    folder: str
+    corruption: str = "none"
+    severity: int = SEVERITY
+    stride: int = 1
+    """Takes one picture in this many."""
+    views: int = 1
+    """Crops of each picture, next to each other in the set."""
+    crop_by: float = 0.0
+    """The largest share of a side that a view loses at each edge."""
+
+    @property
+    def key(self) -> str:
+        parts = (self.folder.replace("/", "-"), self.corruption, self.severity)
+        return "_".join(map(str, (*parts, self.stride, self.views, self.crop_by)))
+
+
+@dataclass(frozen=True)
+class FeatureCache:
+    assets: Path
+    """Holds `data/<set>/<domain>/<class>/*.jpg` and `models/<timm folder>`."""
+    folder: Path
+
+    def encode(self, images: ImageSet, source: str, generics: Sequence[str]) -> Encoded:
+        logits, features = self.outputs(images, source, generic=False)
+        return Encoded(
+            [f"{images.key}/{at}" for at in range(len(logits))],
+            logits,
+            normalize(features),
+            join_features([self.outputs(images, name, generic=True)[0] for name in generics]),
+        )
+
+    def truth(self, images: ImageSet, source: str) -> Tensor:
+        folder = scan_folder(self.assets / "data" / images.folder)
+        classes = torch.tensor(folder.class_indices(_load_source(self._locate(source)).labels))
+        return classes[:: images.stride].repeat_interleave(images.views)
+
+    def outputs(self, images: ImageSet, name: str, *, generic: bool) -> list[Tensor]:
+        role = "generic" if generic else "source"
+        path = self.folder / f"{role}_{name}_{images.key}.pt"
+        if not path.exists():
+            model = (load_generic if generic else load_source)(self._locate(name))
+            self.folder.mkdir(parents=True, exist_ok=True)
+            torch.save(self._run(model, images), path.with_suffix(".partial"))
+            path.with_suffix(".partial").rename(path)
+        outputs: list[Tensor] = torch.load(path)
+        return outputs
+
+    def _locate(self, name: str) -> str:
+        folder = self.assets / "models" / name
+        return str(folder) if folder.is_dir() else name
+
+    def _run(self, model: Model, images: ImageSet) -> list[Tensor]:
+        device = choose_device("auto")
+        engine = Engine(model, device, choose_precision("auto", device))
+        paths = scan_folder(self.assets / "data" / images.folder).paths[:: images.stride]
+        views = list(enumerate(path for path in paths for _ in range(images.views)))
+        steps = []
+        for start in tqdm(range(0, len(views), _IMAGES_A_STEP), f"{model.name} on {images.key}"):
+            pictures = (_view(images, *view) for view in views[start : start + _IMAGES_A_STEP])
+            steps.append(engine.run(torch.stack(list(map(model.preprocessing.crop, pictures)))))
+        return [torch.cat(outputs).cpu() for outputs in zip(*steps, strict=True)]
+
+
+@cache
+def _load_source(name: str) -> SourceModel:
+    return load_source(name)
+
+
+def _view(images: ImageSet, position: int, path: Path) -> Image.Image:
+    seed = zlib.crc32(f"{images.key}/{position}".encode())
+    picture = decode_image(path)
+    margins = np.random.default_rng(seed).uniform(0, images.crop_by, 4) * min(picture.size)
+    left, top, right, bottom = map(int, margins)
+    view = ImageOps.crop(picture, (left, top, right, bottom)).resize(picture.size)
+    return corrupt(view, images.corruption, images.severity, seed)

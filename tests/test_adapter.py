@@ -1,0 +1,105 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import timm
+import torch
+
+import acclimate
+from tests.helpers import CLASSES, DEVICES, picture
+
+
+def pictures(*seeds):
+    return [picture(seed) for seed in seeds]
+
+
+def test_public_names_resolve():
+    assert {"Adapter", "Prediction", "Preprocessing", "AcclimateError"} <= set(acclimate.__all__)
+    assert all(getattr(acclimate, name).__name__ == name for name in acclimate.__all__)
+
+
+def test_the_library_needs_none_of_the_services_packages(tiny):
+    program = (
+        "import sys, acclimate, PIL.Image\n"
+        f"acclimate.Adapter(**{tiny}).predict(PIL.Image.new('RGB', (9, 9)))\n"
+        "print(*sys.modules)"
+    )
+    loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert "timm" in loaded
+    assert not loaded & {"fastapi", "pydantic", "redis", "faiss", "acclimate_service"}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 2e-2)])
+def test_source_is_what_plain_timm_says(tiny, device, precision, tolerance):
+    model = timm.create_model(f"local-dir:{tiny['model']}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    images = pictures(*range(20))
+    expected = model(torch.stack([transform(image) for image in images])).softmax(1).tolist()
+
+    adapter = acclimate.Adapter(**tiny, method="source", device=device, precision=precision)
+    for prediction, row in zip(adapter.predict(images), expected, strict=True):
+        assert prediction.top[0] == prediction.source
+        scores = {score.label: score.confidence for score in prediction.top}
+        assert [scores[name] for name in CLASSES] == pytest.approx(row, abs=tolerance)
+
+
+def test_one_image_or_many_in_any_form(adapter):
+    arrays = np.stack(pictures(1, 2))
+    ids = [prediction.id for prediction in adapter.predict(arrays)]
+    assert [prediction.id for prediction in adapter.predict(iter(pictures(1, 2)))] == ids
+    assert [prediction.id for prediction in adapter.predict(arrays[1])] == ids[1:]
+    assert adapter.predict([]) == []
+
+
+def test_streams_never_influence_each_other_and_forgetting_restores(adapter):
+    first = adapter.predict(pictures(*range(40)), stream="a")
+    adapter.predict(pictures(*range(40, 90)), stream="a")
+    assert adapter.predict(pictures(*range(40)), stream="b") == first
+    adapter.forget("a")
+    assert adapter.predict(pictures(*range(40)), stream="a") == first
+
+
+def test_a_bad_image_changes_nothing(adapter):
+    with pytest.raises(acclimate.BadImagesError, match=r"gone\.jpg") as raised:
+        adapter.predict([picture(), b"", "gone.jpg"])
+    assert list(raised.value.reasons) == [1, 2]
+    assert adapter.streams() == []
+
+
+def test_changing_the_method_keeps_the_bank(adapter):
+    adapter.predict(pictures(1, 2, 3))
+    info = adapter.configure(method="source")
+    assert (info.method, info.bank_size, info.images) == ("source", 3, 3)
+    (prediction,) = adapter.predict(picture(4))
+    assert prediction.top[0] == prediction.source
+
+
+def test_several_extractors_weigh_the_same(tiny):
+    adapter = acclimate.Adapter(tiny["model"], generic=[tiny["generic"], tiny["model"]])
+    features = adapter.encoder.encode([adapter.encoder.prepare(picture())]).generic_features
+    assert features[0, :64].square().sum().item() == pytest.approx(0.5, abs=1e-4)
+
+
+def test_the_number_of_streams_is_bounded(tiny):
+    adapter = acclimate.Adapter(**tiny, max_streams=1)
+    adapter.predict(picture(), stream="a")
+    with pytest.raises(acclimate.TooManyStreamsError, match="limit of 1"):
+        adapter.predict(picture(), stream="b")
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"method": "magic"},
+        {"device": "cuda:99"},
+        {"precision": "fp8"},
+        {"search": "annoy"},
+        {"bank_capacity": 0},
+        {"generic": []},
+    ],
+)
+def test_settings_are_checked_before_models_load(wrong):
+    with pytest.raises(acclimate.SettingError, match=next(iter(wrong))):
+        acclimate.Adapter("no-such-model", **wrong)

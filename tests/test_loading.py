@@ -1,0 +1,131 @@
+import pickle
+
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+import acclimate
+from acclimate import LabelError, ModelError, Preprocessing
+from acclimate.labels import Labels
+from acclimate.loading import load_generic, load_source
+from tests.helpers import CLASSES, picture
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "resnet50.a1_in1k",
+        "vit_small_patch16_224.augreg_in21k_ft_in1k",
+        "convnext_base.fb_in22k_ft_in1k_384",
+        "inception_v3.tv_in1k",
+    ],
+)
+@pytest.mark.parametrize("size", [(500, 375), (50, 90)])
+def test_preprocessing_equals_timms(name, size):
+    config = timm.data.resolve_data_config(pretrained_cfg=timm.get_pretrained_cfg(name).to_dict())
+    ours, image = Preprocessing.from_timm(config), picture(size=size)
+    expected = timm.data.create_transform(**config)(image)
+    assert torch.equal(ours.normalise(ours.crop(image)[None])[0], expected)
+
+
+def test_a_sliver_is_cropped_before_it_is_scaled():
+    # Scaled first, it would need 200 GB.
+    assert Preprocessing().crop(picture(size=(1_000_000, 1))).shape == (3, 224, 224)
+
+
+def test_imagenet_names_come_with_the_weights():
+    labels = load_source("resnet18.a1_in1k").labels
+    assert labels.names[162] == "beagle"
+    assert [labels.index(name) for name in ("BEAGLE", "n02088364", "162", 162)] == [162] * 4
+    assert labels.index("Tinca_tinca") == 0
+    with pytest.raises(LabelError, match=r"\[134, 517\]"):
+        labels.index("crane")
+    with pytest.raises(LabelError, match="did you mean 'beagle'"):
+        labels.index("beagles")
+
+
+def test_a_name_beats_an_index():
+    labels = Labels(["1", "2", "crème"])
+    assert (labels.index("1"), labels.index(1), labels.index("CRE\u0300ME")) == (0, 1, 2)
+
+
+def test_dinov2_runs_at_224():
+    model = load_generic("vit_small_patch14_dinov2.lvd142m")
+    assert model.preprocessing.size == (224, 224)
+    assert model.network(torch.zeros(1, 3, 224, 224))[0].shape == (1, 384)
+
+
+@pytest.mark.parametrize("filename", ["w.safetensors", "w.pth"])
+def test_checkpoint_and_labels_file_match_the_folder(tiny, adapter, tmp_path, filename):
+    weights = timm.create_model(f"local-dir:{tiny['model']}", pretrained=True).state_dict()
+    (torch.save if filename.endswith("pth") else save_file)(weights, tmp_path / filename)
+    (tmp_path / "labels.txt").write_bytes(("\r\n".join(CLASSES) + "\r\n\r\n").encode("utf-8-sig"))
+    loaded = acclimate.Adapter(
+        "test_resnet",
+        checkpoint=tmp_path / filename,
+        labels=tmp_path / "labels.txt",
+        generic=tiny["generic"],
+        precision="fp32",
+    )
+    assert loaded.predict(picture()) == adapter.predict(picture())
+
+
+def test_a_checkpoint_cannot_run_code(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    (tmp_path / "w.pth").write_bytes(pickle.dumps(Payload(), protocol=2))
+    with pytest.raises(ModelError, match="plain state dict"):
+        load_source("test_resnet", checkpoint=tmp_path / "w.pth")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_checkpoint_of_another_architecture_is_refused(tiny):
+    with pytest.raises(ModelError, match="do not fit resnet18"):
+        load_source("resnet18", checkpoint=f"{tiny['model']}/model.safetensors")
+
+
+@pytest.mark.parametrize("ending", [[], [nn.Softmax(1)]])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 2e-2)])
+def test_any_module_serves_and_is_left_unchanged(tiny, ending, precision, tolerance):
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 4, 8, 8), nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, 3)]
+    module, preprocessing = nn.Sequential(*layers, *ending), Preprocessing(size=(32, 32))
+    adapter = acclimate.Adapter(
+        module,
+        labels=CLASSES,
+        preprocessing=preprocessing,
+        generic=tiny["generic"],
+        precision=precision,
+    )
+    (prediction,) = adapter.predict(picture())
+
+    assert module.training
+    assert all(p.dtype == torch.float32 and p.requires_grad for p in module.parameters())
+    pixels = preprocessing.normalise(preprocessing.crop(picture())[None])
+    expected = nn.Sequential(*layers).eval()(pixels).softmax(1)[0].tolist()
+    assert prediction.source.confidence == pytest.approx(max(expected), abs=tolerance)
+    batch = adapter.encoder.encode([adapter.encoder.prepare(picture())])
+    assert batch.source_features.shape == (1, 64)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "advice"),
+    [
+        ("resnet5O", {}, "such as resnet50"),
+        ("resnet18.nope", {}, "weight tags"),
+        ("some/folder", {}, "not a timm folder"),
+        (__file__, {}, "give it as the checkpoint"),
+        ("resnet18", {"checkpoint": "missing.pth"}, "does not exist"),
+        ("resnet18.a1_in1k", {"labels": ["a", "b"]}, "1000 classes but 2 labels"),
+        ("resnet18.a1_in1k", {"labels": "missing.txt"}, "Cannot read the labels"),
+        ("vit_small_patch14_dinov2.lvd142m", {}, "no classification head"),
+        (nn.Linear(7, 3), {}, "give the preprocessing"),
+    ],
+)
+def test_a_wrong_model_says_what_to_do(model, options, advice):
+    with pytest.raises(ModelError, match=advice):
+        load_source(model, **options)

@@ -1,0 +1,96 @@
+"""One contract for every method, and the papers' methods against their equations."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from acclimate.options import METHODS
+from acclimate.search import search_torch
+from acclimate.stream import Stream
+from tests.helpers import DEVICES, encoded
+
+
+def new_stream(method, capacity=512):
+    return Stream("test", method=method, bank_capacity=capacity, search=search_torch)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("method", METHODS)
+@given(
+    sizes=st.lists(st.integers(1, 40), min_size=1, max_size=5),
+    capacity=st.integers(1, 60),
+    classes=st.sampled_from([2, 5, 100]),
+)
+def test_answers_are_distributions_and_the_bank_is_bounded(
+    method, device, sizes, capacity, classes
+):
+    stream = new_stream(method, capacity)
+    for seed, size in enumerate(sizes):
+        answers = stream.label(encoded(size, seed % 3, classes, device))
+        assert answers.shape == (size, classes)
+        assert (answers >= 0).all()
+        torch.testing.assert_close(answers.sum(1).cpu(), torch.ones(size))
+        assert len(stream.bank) <= capacity
+    assert stream.bank.generic_features.device.type == device
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_lone_image_keeps_the_sources_class(method):
+    for seed in range(10):
+        batch = encoded(1, seed)
+        assert new_stream(method).label(batch).argmax() == batch.logits.argmax()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_nan_feature_is_never_stored(method):
+    batch, stream = encoded(30), new_stream(method)
+    batch.generic_features[3, 0] = torch.nan
+    answers = stream.label(batch)
+    assert len(stream.bank) == 29
+    assert answers.isfinite().all()
+    torch.testing.assert_close(answers[3], batch.logits[3].softmax(0))
+
+
+def nearest(features, query, count):
+    cosines = (features.float() @ features[query].float()).tolist()
+    return sorted(range(len(features)), key=lambda row: -cosines[row])[:count]
+
+
+def robust_voters(bank, query, k=10, candidates=100):
+    by_source = nearest(bank.source_features, query, candidates)
+    shared = [row for row in nearest(bank.generic_features, query, candidates) if row in by_source]
+    if len(shared) >= k:
+        return shared[:k]
+    return by_source[: min(k, len(bank)) - len(shared)] + shared
+
+
+def plain_voters(bank, query):
+    return nearest(bank.source_features, query, 10)
+
+
+@pytest.mark.parametrize(
+    ("method", "voters"), [("knn", plain_voters), ("robust-knn", robust_voters)]
+)
+@pytest.mark.parametrize("rows", [4, 60, 1500])
+def test_vote_equals_a_plain_loop(method, voters, rows):
+    stream, batch = new_stream(method, rows), encoded(rows, classes=3)
+    # Unrelated spaces share few neighbours, so that the largest bank needs equation 5 too.
+    batch.generic_features[:] = batch.generic_features[torch.arange(rows) * 7 // 3 % rows]
+    batch.generic_features.add_(encoded(rows, 1).generic_features)
+    answers = stream.label(batch)
+    repeats = 0
+    for query in range(max(0, rows - 60), rows):
+        chosen = voters(stream.bank, query)
+        repeats += len(set(chosen)) < len(chosen)
+        expected = sum(batch.logits[row].softmax(0) for row in chosen) / len(chosen)
+        torch.testing.assert_close(answers[query], expected, atol=1e-3, rtol=0)
+    assert bool(repeats) == (method == "robust-knn" and rows == 1500)
+
+
+def test_consensus_corrects_a_biased_source():
+    batch, truth = encoded(400), torch.arange(400) % 5
+    batch.logits[:, 0] += 3
+    adapted = new_stream("consensus").label(batch).argmax(1)
+    assert (batch.logits.argmax(1) == truth).float().mean() < 0.5
+    assert (adapted == truth).float().mean() > 0.8

@@ -1,0 +1,185 @@
+"""The HTTP interface, on a real server process."""
+
+import base64
+import dataclasses
+import http.client
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from acclimate_service.limits import MAX_BODY_BYTES, MAX_IMAGES
+from tests.helpers import CLASSES, files, picture, read_metrics, saved, serving
+
+PNG = saved(picture())
+TEXT = base64.b64encode(PNG).decode()
+
+
+def test_start_up_prints_a_curl_and_the_probes_answer(server):
+    assert f"curl -F images=@photo.jpg {server.base_url}/predict" in server.banner
+    assert (
+        server.get("/health/live").json() == server.get("/health/ready").json() == {"status": "ok"}
+    )
+    assert server.get("/model").json()["labels"] == CLASSES
+
+
+def test_http_answers_as_the_library_does(server, adapter):
+    reply = server.post("/predict?stream=twin&top_k=2", files=files(1, 2, 3)).json()
+    expected = adapter.predict([picture(seed) for seed in (1, 2, 3)], top_k=2)
+    assert reply == {"stream": "twin", "predictions": list(map(dataclasses.asdict, expected))}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"files": [("images", ("a.jpg", PNG, "image/jpeg"))]},
+        {"content": PNG, "headers": {"content-type": "image/png"}},
+        {"content": PNG, "headers": {"content-type": "application/x-www-form-urlencoded"}},
+        {"content": json.dumps({"images": [TEXT]})},
+        {"json": {"images": [TEXT]}},
+        {"json": {"images": [f"data:image/png;base64,{TEXT}"]}},
+        {"json": {"images": [base64.encodebytes(PNG).decode()]}},
+        {"json": {"images": [base64.urlsafe_b64encode(PNG).decode().rstrip("=")]}},
+    ],
+    ids=lambda form: next(iter(form)),
+)
+def test_every_form_reads_the_same_image(server, form):
+    reply = server.post("/predict", **form).json()
+    (expected,) = server.post("/predict", files=files(0)).json()["predictions"]
+    assert reply["stream"] == "default"
+    assert [each["id"] for each in reply["predictions"]] == [expected["id"]]
+
+
+def test_bad_images_are_all_named_and_nothing_changes(server):
+    bad = [("images", ("empty.jpg", b"")), ("images", ("page.jpg", b"<html>"))]
+    response = server.post("/predict?stream=untouched", files=files(1) + bad)
+    assert response.status_code == 422
+    named = [(image["index"], image["filename"]) for image in response.json()["images"]]
+    assert named == [(1, "empty.jpg"), (2, "page.jpg")]
+    assert server.get("/streams/untouched").status_code == 404
+
+
+@pytest.mark.parametrize(
+    ("query", "form", "status", "cause"),
+    [
+        ("", {}, 400, "no images"),
+        ("", {"json": {"images": []}}, 400, "no images"),
+        ("", {"json": {"images": [TEXT], "stream": "a"}}, 400, "query string"),
+        ("", {"json": {"images": ["https://example.com/a.jpg"]}}, 422, "base64"),
+        ("", {"content": PNG, "headers": {"content-type": "application/json"}}, 400, "JSON"),
+        ("", {"files": [("file", ("a.png", PNG))]}, 400, "`images`"),
+        ("", {"files": [("images", (None, "a.png"))]}, 422, "put @"),
+        ("", {"files": [("images", ("a", b"x"))] * (MAX_IMAGES + 1)}, 413, str(MAX_IMAGES)),
+        ("top_k=0", {"content": PNG}, 422, "top_k"),
+        ("straem=a", {"content": PNG}, 422, "straem"),
+        ("stream=" + "a" * 129, {"content": PNG}, 422, "128"),
+        ("stream=a%0Ab", {"content": PNG}, 422, "printable"),
+    ],
+    ids=lambda value: value[:12] if isinstance(value, str) else "",
+)
+def test_a_bad_request_gets_a_short_reason(server, query, form, status, cause):
+    response = server.post(f"/predict?{query}", **form)
+    assert response.status_code == status
+    assert cause in response.json()["detail"]
+    assert len(response.content) < 400
+
+
+def test_a_huge_body_is_refused_before_it_is_sent(server):
+    connection = http.client.HTTPConnection(server.base_url.host, server.base_url.port)
+    connection.request("POST", "/predict", headers={"Content-Length": MAX_BODY_BYTES + 1})
+    with connection.getresponse() as response:
+        assert (response.status, b"256 MiB" in response.read()) == (413, True)
+    connection.close()
+
+
+def test_a_body_of_unannounced_size_is_bounded_too(server):
+    chunks = (bytes(2**20) for _ in range((MAX_BODY_BYTES >> 20) + 1))
+    assert server.post("/predict", content=chunks).status_code == 413
+
+
+def test_a_streams_life(server):
+    name = "site 1/tür <b>"
+    server.post("/predict", params={"stream": name}, files=files(1, 2))
+    info = server.get(f"/streams/{name}").json()
+    assert (info["name"], info["method"], info["bank_size"]) == (name, "consensus", 2)
+    assert info in server.get("/streams").json()["streams"]
+
+    assert server.put(f"/streams/{name}", json={"method": "magic"}).status_code == 422
+    assert server.put(f"/streams/{name}", json={"method": "knn"}).json() == info | {"method": "knn"}
+    assert server.delete(f"/streams/{name}").status_code == 204
+    assert server.delete(f"/streams/{name}").status_code == 404
+
+
+def test_concurrent_requests_are_batched_and_counted(server):
+    before = read_metrics(server)
+
+    def post(seed):
+        url = f"{server.base_url}/predict?stream=busy-{seed % 2}"
+        return httpx.post(url, files=files(seed), verify=False, timeout=300).json()
+
+    with ThreadPoolExecutor(16) as pool:
+        answers = [reply["predictions"][0] for reply in pool.map(post, range(96))]
+    server.post("/predict")
+    after = read_metrics(server)
+
+    def grown(name, *labels):
+        key = (f"acclimate_{name}", *labels)
+        return after[key] - before.get(key, 0)
+
+    assert grown("images_total") == grown("bank_size") == grown("batch_size_sum") == 96
+    assert grown("batch_size_count") < 96
+    assert grown("requests_total", "POST", "/predict", "200") == 96
+    assert grown("errors_total", "/predict", "400") == 1
+    assert grown("changed_answers_total") == sum(
+        a["label"] != a["source"]["label"] for a in answers
+    )
+    assert all(grown("stage_seconds_sum", s) > 0 for s in ("decode", "queue", "encode", "label"))
+    assert after["acclimate_queue_depth",] == 0
+
+
+def test_names_and_paths_add_no_series(server):
+    def wander(number):
+        server.get(f"/nowhere/{number}")
+        server.post(f"/predict?stream=s{number}", content=PNG)
+        server.delete(f"/streams/s{number}")
+        return set(read_metrics(server))
+
+    wander(0)
+    assert wander(1) == wander(2)
+
+
+@pytest.mark.parametrize("header", [{"origin": "https://example.com"}, {"host": "example.com"}])
+def test_another_site_is_refused(server, header):
+    assert server.post("/predict", content=PNG, headers=header).status_code == 403
+
+
+def test_settings_and_the_key_come_from_the_environment(tiny):
+    settings = {
+        "MODEL": tiny["model"],
+        "GENERIC": tiny["generic"],
+        "API_KEY": "k3y",
+        "METHOD": "knn",
+    }
+    with serving(env={f"ACCLIMATE_{name}": value for name, value in settings.items()}) as client:
+        assert "k3y" not in client.banner
+        assert client.get("/health/ready").status_code == 200
+        assert client.get("/streams").status_code == 401
+        assert client.get("/streams", headers={"authorization": "Bearer no"}).status_code == 401
+        assert (
+            client.get("/model", headers={"authorization": "Bearer k3y"}).json()["method"] == "knn"
+        )
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_a_file_can_be_uploaded_from_the_docs(server, tmp_path):
+    picture().save(tmp_path / "photo.jpg")
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.goto(f"{server.base_url}/docs")
+        page.locator("[data-path='/predict']").click()
+        page.locator("input[type=file]").first.set_input_files(tmp_path / "photo.jpg")
+        page.get_by_role("button", name="Execute").click()
+        expect(page.locator(".live-responses-table")).to_contain_text("class_index", timeout=30_000)
