@@ -16,6 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from torch.nn.functional import normalize
 
 from acclimate.encoder import Encoded
+from acclimate.search import search_torch
+from acclimate.stream import Stream
 
 CLASSES = ["cat", "Dog", "crème brûlée"]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -50,6 +52,15 @@ def encoded(count, seed=0, classes=5, device="cpu"):
     logits = 2 * torch.eye(classes)[truth] + 1.5 * torch.randn(count, classes, generator=noise)
     ids = [f"{seed}/{at}" for at in range(count)]
     return Encoded(ids, logits.to(device), cluster(24, 2.0), cluster(64, 0.8))
+
+
+def new_stream(method="consensus", capacity=2048):
+    return Stream("test", method=method, bank_capacity=capacity, search=search_torch)
+
+
+def answer(stream, images, batch_size=None):
+    batches = torch.arange(len(images)).split(batch_size or len(images))
+    return torch.cat([stream.answer(images.select(at.tolist())).probabilities for at in batches])
 
 
 def command(*arguments):

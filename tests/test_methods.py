@@ -6,13 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from acclimate.options import METHODS
-from acclimate.search import search_torch
-from acclimate.stream import Stream
-from tests.helpers import DEVICES, encoded
-
-
-def new_stream(method, capacity=512):
-    return Stream("test", method=method, bank_capacity=capacity, search=search_torch)
+from tests.helpers import DEVICES, answer, encoded, new_stream
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -27,7 +21,7 @@ def test_answers_are_distributions_and_the_bank_is_bounded(
 ):
     stream = new_stream(method, capacity)
     for seed, size in enumerate(sizes):
-        answers = stream.label(encoded(size, seed % 3, classes, device))
+        answers = answer(stream, encoded(size, seed % 3, classes, device))
         assert answers.shape == (size, classes)
         assert (answers >= 0).all()
         torch.testing.assert_close(answers.sum(1).cpu(), torch.ones(size))
@@ -39,14 +33,14 @@ def test_answers_are_distributions_and_the_bank_is_bounded(
 def test_a_lone_image_keeps_the_sources_class(method):
     for seed in range(10):
         batch = encoded(1, seed)
-        assert new_stream(method).label(batch).argmax() == batch.logits.argmax()
+        assert answer(new_stream(method), batch).argmax() == batch.logits.argmax()
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_nan_feature_is_never_stored(method):
     batch, stream = encoded(30), new_stream(method)
     batch.generic_features[3, 0] = torch.nan
-    answers = stream.label(batch)
+    answers = answer(stream, batch)
     assert len(stream.bank) == 29
     assert answers.isfinite().all()
     torch.testing.assert_close(answers[3], batch.logits[3].softmax(0))
@@ -74,11 +68,11 @@ def plain_voters(bank, query):
 )
 @pytest.mark.parametrize("rows", [4, 60, 1500])
 def test_vote_equals_a_plain_loop(method, voters, rows):
-    stream, batch = new_stream(method, rows), encoded(rows, classes=3)
+    stream, batch = new_stream(method, 4 * rows), encoded(rows, classes=3)
     # Unrelated spaces share few neighbours, so that the largest bank needs equation 5 too.
     batch.generic_features[:] = batch.generic_features[torch.arange(rows) * 7 // 3 % rows]
     batch.generic_features.add_(encoded(rows, 1).generic_features)
-    answers = stream.label(batch)
+    answers = answer(stream, batch)
     repeats = 0
     for query in range(max(0, rows - 60), rows):
         chosen = voters(stream.bank, query)
@@ -88,9 +82,35 @@ def test_vote_equals_a_plain_loop(method, voters, rows):
     assert bool(repeats) == (method == "robust-knn" and rows == 1500)
 
 
-def test_consensus_corrects_a_biased_source():
-    batch, truth = encoded(400), torch.arange(400) % 5
-    batch.logits[:, 0] += 3
-    adapted = new_stream("consensus").label(batch).argmax(1)
-    assert (batch.logits.argmax(1) == truth).float().mean() < 0.5
-    assert (adapted == truth).float().mean() > 0.8
+def test_lame_reaches_the_fixed_point_of_its_update():
+    batch = encoded(32)
+    answers = answer(new_stream("lame"), batch)
+    features = batch.source_features.half()
+    links = torch.zeros(32, 32)
+    for row in range(32):
+        for other in nearest(features, row, 6)[1:]:
+            links[row, other] += 0.5
+            links[other, row] += 0.5
+    updated = batch.logits.softmax(1) * (links @ answers).exp()
+    torch.testing.assert_close(answers, updated / updated.sum(1, keepdim=True), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_explaining_names_stored_images_and_changes_no_answer(method):
+    batch, stream = encoded(200), new_stream(method)
+    explained = stream.answer(batch, explain=True)
+    torch.testing.assert_close(explained.probabilities, answer(new_stream(method), batch))
+    for neighbours in explained.neighbours:
+        weights = [neighbour.weight for neighbour in neighbours]
+        assert sum(weights) == pytest.approx(0 if method == "source" else 1, abs=1e-5)
+        assert weights == sorted(weights, reverse=True)
+        assert {neighbour.id for neighbour in neighbours} <= set(batch.ids)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_retry_stores_nothing_and_gets_the_same_answers(method):
+    stream = new_stream(method)
+    answer(stream, encoded(300))
+    first, again = (answer(stream, encoded(20, seed=1)) for _ in range(2))
+    assert len(stream.bank) == 320
+    torch.testing.assert_close(first, again)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from acclimate.errors import (
     AcclimateError,
     BadImagesError,
+    FeedbackError,
     ImageError,
     LabelError,
     ModelError,
@@ -16,7 +17,7 @@ from acclimate.errors import (
 
 if TYPE_CHECKING:
     from acclimate.adapter import Adapter
-    from acclimate.predictions import ClassScore, Prediction
+    from acclimate.predictions import ClassScore, Neighbour, Prediction
     from acclimate.preprocessing import Preprocessing
     from acclimate.stream import StreamInfo
 
@@ -25,9 +26,11 @@ __all__ = [
     "Adapter",
     "BadImagesError",
     "ClassScore",
+    "FeedbackError",
     "ImageError",
     "LabelError",
     "ModelError",
+    "Neighbour",
     "Prediction",
     "Preprocessing",
     "SettingError",
@@ -40,6 +43,7 @@ __all__ = [
 _NEEDS_TORCH = {
     "Adapter": "adapter",
     "ClassScore": "predictions",
+    "Neighbour": "predictions",
     "Prediction": "predictions",
     "Preprocessing": "preprocessing",
     "StreamInfo": "stream",

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -26,6 +26,7 @@ from acclimate.predictions import Prediction, build_predictions
 from acclimate.preprocessing import Preprocessing
 from acclimate.search import choose_search
 from acclimate.stream import Stream, StreamInfo
+from acclimate.suggestions import suggest_rows
 
 
 class Adapter:
@@ -75,28 +76,51 @@ class Adapter:
         *,
         stream: str = options.STREAM,
         top_k: int = options.TOP_K,
+        explain: bool = False,
     ) -> list[Prediction]:
         """Answers one batch. With an unreadable image in it, raises and changes nothing."""
         prepared = self._prepare(images)
         if not prepared:
             return []
         with self._lock:
-            return self.answer(self.encoder.encode(prepared), stream=stream, top_k=top_k)
+            batch = self.encoder.encode(prepared)
+            return self.answer(batch, stream=stream, top_k=top_k, explain=explain)
 
-    def answer(self, batch: Encoded, *, stream: str, top_k: int) -> list[Prediction]:
+    def answer(self, batch: Encoded, *, stream: str, top_k: int, explain: bool) -> list[Prediction]:
         """The second half of `predict`, for callers that encode several streams together."""
         options.check_count("top_k", top_k)
         _check_finite(batch)
         with self._lock:
-            answers = self._open(stream).label(batch)
+            answers = self._open(stream).answer(batch, explain=explain)
         return build_predictions(batch, answers, self.labels, top_k)
+
+    def feedback(
+        self, labels: Mapping[str, str | int | None], *, stream: str = options.STREAM
+    ) -> StreamInfo:
+        """Pins true labels, by prediction id: all of them, or none. None withdraws a label."""
+        classes = {
+            id_: None if label is None else self.labels.index(label)
+            for id_, label in labels.items()
+        }
+        with self._lock:
+            self._find(stream).bank.pin(classes)
+            return self.describe(stream)
+
+    def suggest(
+        self, count: int = options.SUGGESTIONS, *, stream: str = options.STREAM
+    ) -> list[str]:
+        """The ids that are most worth labelling, best first."""
+        options.check_count("count", count)
+        with self._lock:
+            bank = self._find(stream).bank
+            return [bank.ids[row] for row in suggest_rows(bank, count)]
 
     def warm_up(self) -> None:
         """Answers a blank image on a stream that is not kept, so that the first call is fast."""
         with self._lock:
             batch = self.encoder.encode(self._prepare(Image.new("RGB", (64, 64), "grey")))
             _check_finite(batch)
-            self._create("warm-up").label(batch)
+            self._create("warm-up").answer(batch)
 
     def streams(self) -> list[StreamInfo]:
         # No lock, so that monitoring never waits for a batch.

@@ -31,6 +31,10 @@ class BadImagesError(ImageError):
         super().__init__("; ".join(f"image {at}: {why}" for at, why in reasons.items()))
 
 
+class FeedbackError(AcclimateError):
+    """Labels cannot be taken: an id is not in the bank, or there are too many."""
+
+
 class UnknownStreamError(AcclimateError):
     """No stream has this name."""
 

@@ -9,7 +9,8 @@ GENERIC = "vit_small_patch14_dinov2.lvd142m"
 METHOD = "consensus"
 STREAM = "default"
 TOP_K = 5
-BANK_CAPACITY = 4096
+SUGGESTIONS = 10
+BANK_CAPACITY = 2048
 MAX_STREAMS = 1024
 MAX_STREAM_NAME = 128
 
@@ -19,6 +20,7 @@ METHODS = {
     "source": "acclimate.methods.source:Source",
     "knn": "acclimate.methods.knn:Knn",
     "robust-knn": "acclimate.methods.robust_knn:RobustKnn",
+    "lame": "acclimate.methods.lame:Lame",
     "consensus": "acclimate.methods.consensus:Consensus",
 }
 

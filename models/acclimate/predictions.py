@@ -17,6 +17,12 @@ class ClassScore:
 
 
 @dataclass(frozen=True)
+class Neighbour:
+    id: str
+    weight: float
+
+
+@dataclass(frozen=True)
 class Prediction:
     id: str
     label: str
@@ -25,21 +31,33 @@ class Prediction:
     top: list[ClassScore]
     source: ClassScore
     """What the unadapted model said."""
+    neighbours: list[Neighbour] | None = None
+    """With `explain`: the stored images that weighed most in the answer."""
 
     @property
     def changed(self) -> bool:
         return self.class_index != self.source.class_index
 
 
+@dataclass(frozen=True)
+class Answers:
+    probabilities: Tensor
+    """[batch, classes]"""
+    neighbours: list[list[Neighbour] | None]
+
+
 def build_predictions(
-    batch: Encoded, answers: Tensor, labels: Labels, top_k: int
+    batch: Encoded, answers: Answers, labels: Labels, top_k: int
 ) -> list[Prediction]:
-    """`answers` is [batch, classes]."""
-    tops = _rank(answers, labels, top_k)
+    tops = _rank(answers.probabilities, labels, top_k)
     sources = _rank(batch.logits.softmax(1), labels, 1)
     return [
-        Prediction(id_, top[0].label, top[0].class_index, top[0].confidence, top, source)
-        for id_, top, (source,) in zip(batch.ids, tops, sources, strict=True)
+        Prediction(
+            id_, top[0].label, top[0].class_index, top[0].confidence, top, source, neighbours
+        )
+        for id_, top, (source,), neighbours in zip(
+            batch.ids, tops, sources, answers.neighbours, strict=True
+        )
     ]
 
 

@@ -21,6 +21,10 @@ class Method(ABC):
     def label(self, rows: Tensor) -> Tensor:
         """The bank rows of one batch, [batch], to class probabilities, [batch, classes]."""
 
+    @abstractmethod
+    def explain(self, rows: Tensor) -> Tensor:
+        """For the batch just labelled, each bank row's say in each answer: [batch, rows], >= 0."""
+
 
 def create_method(name: str, bank: Bank, search: Search) -> Method:
     method: type[Method] = pkgutil.resolve_name(METHODS[check_choice("method", name, METHODS)])

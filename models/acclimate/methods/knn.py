@@ -9,6 +9,13 @@ VOTERS = 10
 
 class Knn(Method):
     def label(self, rows: Tensor) -> Tensor:
+        return self.bank.votes(self.find_voters(rows)).mean(1)
+
+    def explain(self, rows: Tensor) -> Tensor:
+        voters = self.find_voters(rows)
+        say = self.bank.logits.new_zeros(len(rows), len(self.bank))
+        return say.scatter_add_(1, voters, say.new_ones(voters.shape))
+
+    def find_voters(self, rows: Tensor) -> Tensor:
         features = self.bank.source_features
-        _, nearest = self.search(features[rows], features, VOTERS)
-        return self.bank.probabilities[nearest].mean(1)
+        return self.search(features[rows], features, VOTERS)[1]

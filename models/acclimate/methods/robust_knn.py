@@ -5,18 +5,17 @@ Class Distribution Shift", ECCV 2024: neighbours on which two feature spaces agr
 import torch
 from torch import Tensor
 
-from acclimate.methods import Method
-from acclimate.methods.knn import VOTERS
+from acclimate.methods.knn import VOTERS, Knn
 
 CANDIDATES = 100
 
 
-class RobustKnn(Method):
-    def label(self, rows: Tensor) -> Tensor:
+class RobustKnn(Knn):
+    def find_voters(self, rows: Tensor) -> Tensor:
         source, generic = self.bank.source_features, self.bank.generic_features
         _, by_source = self.search(source[rows], source, CANDIDATES)
         _, by_generic = self.search(generic[rows], generic, CANDIDATES)
-        return self.bank.probabilities[choose_voters(by_source, by_generic, VOTERS)].mean(1)
+        return choose_voters(by_source, by_generic, VOTERS)
 
 
 def choose_voters(by_source: Tensor, by_generic: Tensor, k: int) -> Tensor:

@@ -7,4 +7,7 @@ from acclimate.methods import Method
 
 class Source(Method):
     def label(self, rows: Tensor) -> Tensor:
-        return self.bank.probabilities[rows]
+        return self.bank.logits[rows].softmax(1)
+
+    def explain(self, rows: Tensor) -> Tensor:
+        return self.bank.logits.new_zeros(len(rows), len(self.bank))

@@ -1,0 +1,16 @@
+"""Similarity that means the same whatever an extractor's cosine scale."""
+
+from torch import Tensor
+from torch.nn.functional import normalize
+
+# A few rows say little about where the stream's centre is, so it starts at the origin.
+_CENTRE_PRIOR_ROWS = 8
+
+
+def find_centre(features: Tensor) -> Tensor:
+    return features.sum(0) / (len(features) + _CENTRE_PRIOR_ROWS)
+
+
+def affinity(first: Tensor, second: Tensor, centre: Tensor) -> Tensor:
+    """[a, width] and [b, width] to [a, b]: 0 for unrelated images, 1 for the same one."""
+    return (normalize(first - centre) @ normalize(second - centre).T).clamp_(0, 1)

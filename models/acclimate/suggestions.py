@@ -1,0 +1,28 @@
+"""Picks the images whose true labels would teach a stream most."""
+
+import torch
+
+from acclimate.bank import UNLABELLED, Bank
+from acclimate.geometry import affinity, find_centre
+
+_CANDIDATES = 512
+
+
+def suggest_rows(bank: Bank, count: int) -> list[int]:
+    """Each pick is near the most doubtful recent rows that no label or earlier pick is near."""
+    if not bank:
+        return []
+    rows, labelled = bank.newest(_CANDIDATES), bank.label != UNLABELLED
+    features = bank.generic_features
+    centre = find_centre(features[~bank.is_echo])
+    reach = affinity(features[rows], features[rows], centre).square()
+    covered = torch.zeros_like(reach[0])
+    if bank.label_count:
+        covered = affinity(features[rows], features[labelled], centre).amax(1).square()
+    doubt, taken = 1 - bank.confidence[rows], labelled[rows]
+    picks = []
+    for _ in range(min(count, int((~taken).sum()))):
+        best = ((reach - covered).clamp_min_(0) @ doubt).masked_fill(taken, -1).argmax()
+        covered, taken[best] = covered.maximum(reach[best]), True
+        picks.append(int(rows[best]))
+    return picks
