@@ -12,6 +12,7 @@ from PIL import Image
 from acclimate import AcclimateError, LabelError, SettingError
 from acclimate.labels import Labels
 from acclimate_service.replay.corruptions import CORRUPTIONS, corrupt
+from acclimate_service.replay.feedback import Feedback, Labeller
 from acclimate_service.replay.load import Load, Record, Sender
 from acclimate_service.replay.orders import arrange
 from acclimate_service.replay.plan import Item, Scenario
@@ -97,6 +98,14 @@ def test_scores_follow_from_the_answers(tmp_path):
     assert report.latency_ms["p50"] == pytest.approx(200)
 
 
+def test_the_simulated_user_labels_the_stated_shares():
+    labeller = Labeller(Feedback(feedback_share=0.02, wrong_share=0.1), classes=5, seed=0)
+    assert sum(labeller.watch("a", [(str(at), 3)]) for at in range(1000)) == 20
+    labels = Counter(labeller.label(map(str, range(1010))).values())
+    assert labels.total() == 1000
+    assert labels[3] == pytest.approx(900, abs=30)
+
+
 class StalledTarget:
     """Answers nothing until `requests` are waiting, and then fails the first of them."""
 
@@ -118,13 +127,16 @@ class StalledTarget:
 @pytest.mark.parametrize("pace", [{"rate": 1000}, {"concurrency": 6}])
 def test_requests_do_not_wait_for_earlier_ones(labelled_folder, pace):
     target, load = StalledTarget(6), Load(batch_size=2, streams=3, **pace)
-    record = asyncio.run(Sender(target, plan(labelled_folder), load, lambda _: None).run())
+    labeller = Labeller(Feedback(), classes=3, seed=0)
+    record = asyncio.run(
+        Sender(target, plan(labelled_folder), load, labeller, lambda _: None).run()
+    )
     assert (len(record.answers), record.errors, target.streams) == (10, {"refused": 1}, [])
 
 
 def test_in_process_and_over_http_agree(server, tiny_flags, labelled_folder, tmp_path):
     (labelled_folder / "dog" / "broken.jpg").write_bytes(b"<html>")
-    common = ["replay", labelled_folder, "--batch-size", 5, "--json", "-"]
+    common = ["replay", labelled_folder, "--batch-size", 5, "--feedback", 0.25, "--json", "-"]
     streams_before = server.get("/streams").json()
     local = run(*common, *tiny_flags, "--precision", "fp32", "--plot", tmp_path / "plot.png")
     remote = run(*common, "--url", server.base_url)
@@ -132,6 +144,7 @@ def test_in_process_and_over_http_agree(server, tiny_flags, labelled_folder, tmp
     report, twin = json.loads(local.stdout), json.loads(remote.stdout)
     assert report["overall"] == twin["overall"]
     assert report["overall"]["images"] == 12
+    assert report["labels_given"] == twin["labels_given"] == 3
     assert list(report["skipped"]) == list(twin["skipped"]) == [f"{labelled_folder}/dog/broken.jpg"]
     assert "class-mean" in remote.stderr
     assert server.get("/streams").json() == streams_before

@@ -27,8 +27,8 @@ def test_start_up_prints_a_curl_and_the_probes_answer(server):
 
 
 def test_http_answers_as_the_library_does(server, adapter):
-    reply = server.post("/predict?stream=twin&top_k=2", files=files(1, 2, 3)).json()
-    expected = adapter.predict([picture(seed) for seed in (1, 2, 3)], top_k=2)
+    reply = server.post("/predict?stream=twin&top_k=2&explain=true", files=files(1, 2, 3)).json()
+    expected = adapter.predict([picture(seed) for seed in (1, 2, 3)], top_k=2, explain=True)
     assert reply == {"stream": "twin", "predictions": list(map(dataclasses.asdict, expected))}
 
 
@@ -111,6 +111,39 @@ def test_a_streams_life(server):
     assert server.put(f"/streams/{name}", json={"method": "knn"}).json() == info | {"method": "knn"}
     assert server.delete(f"/streams/{name}").status_code == 204
     assert server.delete(f"/streams/{name}").status_code == 404
+
+
+def test_feedback_is_pinned_corrected_and_withdrawn(server):
+    def predict(**query):
+        reply = server.post("/predict", params={"stream": "taught", **query}, files=files(1, 2, 3))
+        return reply.json()["predictions"][0]
+
+    def teach(*pairs):
+        labels = [{"id": id_, "label": label} for id_, label in pairs]
+        return server.post("/feedback?stream=taught", json={"labels": labels})
+
+    before = predict()
+    id_ = before["id"]
+    assert "neighbours" not in before
+    for label, name in (("DOG", "Dog"), (2, CLASSES[2])):
+        assert teach((id_, label)).json()["labels"] == 1
+        assert predict()["label"] == name
+    assert predict(explain=True)["neighbours"][0]["id"] == id_
+    suggested = server.get("/feedback/suggestions?stream=taught").json()["ids"]
+    assert suggested
+    assert id_ not in suggested
+
+    for refused, cause in (
+        (teach((id_, "cat"), ("nope", "cat")), "evicted id 'nope'"),
+        (teach((id_, "wolf")), "'wolf' is not one of"),
+        (teach((id_, "cat"), (id_, "dog")), "two different labels"),
+    ):
+        assert (refused.status_code, cause in refused.json()["detail"]) == (422, True)
+    assert predict()["label"] == CLASSES[2]
+    assert server.post("/feedback?stream=nowhere", json={"labels": []}).status_code == 404
+
+    assert teach((id_, None)).json()["labels"] == 0
+    assert predict() == before
 
 
 def test_concurrent_requests_are_batched_and_counted(server):

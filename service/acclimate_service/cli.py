@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 _COUNT = click.IntRange(min=1)
+_SHARE = click.FloatRange(0, 1)
 _OUTPUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 
 
@@ -112,6 +113,16 @@ def serve(
     type=click.FloatRange(0, min_open=True),
     help="Requests a second, sent whether or not earlier ones are answered.",
 )
+@click.option(
+    "--feedback",
+    "feedback_share",
+    type=_SHARE,
+    default=0,
+    help="Share of images to label, as 0.02.",
+)
+@click.option(
+    "--wrong-labels", "wrong_share", type=_SHARE, default=0, help="Share of those labels."
+)
 @click.option("--json", "json_path", type=_OUTPUT, help="Write the report as JSON; - is stdout.")
 @click.option("--plot", "plot_path", type=_OUTPUT, help="Draw accuracy over time (PNG, SVG, PDF).")
 @click.pass_context
@@ -122,6 +133,7 @@ def replay(context: click.Context, /, url: str | None, api_key: str | None, **gi
     named by label, WordNet id or index.
     """
     from acclimate_service.replay.command import Outputs, replay
+    from acclimate_service.replay.feedback import Feedback
     from acclimate_service.replay.load import Load
     from acclimate_service.replay.plan import Scenario
     from acclimate_service.replay.remote import RemoteTarget
@@ -129,16 +141,16 @@ def replay(context: click.Context, /, url: str | None, api_key: str | None, **gi
     def take(kind: Any) -> Any:
         return kind(**{field.name: given.pop(field.name) for field in dataclasses.fields(kind)})
 
-    scenario, load, outputs = take(Scenario), take(Load), take(Outputs)
+    run = partial(replay, take(Scenario), take(Load), take(Feedback), take(Outputs))
     if not url:
-        replay(scenario, load, outputs, partial(_load_local_target, given))
+        run(partial(_load_local_target, given))
         return
     typed = [n for n in given if context.get_parameter_source(n) == ParameterSource.COMMANDLINE]
     for name in set(typed) - {"method"}:
         flag = "--" + name.replace("_", "-")
         raise SettingError(f"The server at --url has its own {flag}: leave one of the two out.")
     method = given["method"] if typed else None
-    replay(scenario, load, outputs, partial(RemoteTarget, url, api_key=api_key, method=method))
+    run(partial(RemoteTarget, url, api_key=api_key, method=method))
 
 
 def _load_local_target(adapter_options: dict[str, Any]) -> "Target":

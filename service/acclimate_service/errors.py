@@ -2,6 +2,7 @@
 
 from acclimate.errors import (
     AcclimateError,
+    FeedbackError,
     ImageError,
     LabelError,
     ModelError,
@@ -32,6 +33,7 @@ STATUSES: dict[type[AcclimateError], int] = {
     UnknownStreamError: 404,
     TooManyStreamsError: 409,
     TooLargeError: 413,
+    FeedbackError: 422,
     ImageError: 422,
     LabelError: 422,
     SettingError: 422,

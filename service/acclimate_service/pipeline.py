@@ -44,7 +44,12 @@ class Pipeline:
             raise OverloadedError(f"The queue's limit of {self._max_queue} images is reached.")
 
     async def predict(
-        self, images: Sequence[ImageInput | ImageError], *, stream: str, top_k: int
+        self,
+        images: Sequence[ImageInput | ImageError],
+        *,
+        stream: str,
+        top_k: int,
+        explain: bool = False,
     ) -> list[Prediction]:
         """An item may be the error that reading it raised, to be reported with the others."""
         self.check_room(len(images))
@@ -52,7 +57,7 @@ class Pipeline:
         try:
             with self.metrics.stage_seconds.labels("decode").time():
                 prepared = await self._decode(images)
-            answer = partial(self.adapter.answer, stream=stream, top_k=top_k)
+            answer = partial(self.adapter.answer, stream=stream, top_k=top_k, explain=explain)
             predictions = await asyncio.wrap_future(self._scheduler.predict(prepared, answer))
         finally:
             self._admitted -= len(images)

@@ -36,7 +36,10 @@ def install_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def refuse_invalid(_: Request, error: RequestValidationError) -> Response:
-        return refuse(422, describe_problems(error.errors()))
+        detail = describe_problems(error.errors())
+        if isinstance(error.body, bytes):
+            detail = "Send the body as JSON, with the header `Content-Type: application/json`."
+        return refuse(422, detail)
 
     @app.exception_handler(ClientDisconnect)
     async def note_disconnect(_: Request, _error: ClientDisconnect) -> Response:

@@ -36,6 +36,7 @@ monitoring = APIRouter(tags=["monitoring"])
     "/predict",
     tags=["predict"],
     response_model=schemas.PredictReply,
+    response_model_exclude_none=True,
     openapi_extra={"requestBody": REQUEST_BODY},
 )
 async def predict(
@@ -47,11 +48,34 @@ async def predict(
     uploads = await read_uploads(request)
     try:
         predictions = await pipeline.predict(
-            [upload.content for upload in uploads], stream=query.stream, top_k=query.top_k
+            [upload.content for upload in uploads],
+            stream=query.stream,
+            top_k=query.top_k,
+            explain=query.explain,
         )
     except BadImagesError as error:
         return refuse_images(error, uploads)
     return schemas.PredictReply(stream=query.stream, predictions=predictions)
+
+
+@api.post("/feedback", tags=["feedback"])
+async def take_feedback(
+    feedback: schemas.Feedback,
+    query: Annotated[schemas.StreamQuery, Query()],
+    pipeline: PipelineOfApp,
+) -> StreamInfo:
+    """Pins true labels to images in the stream's bank: all of them, or none."""
+    labels = {each.id: each.label for each in feedback.labels}
+    return await pipeline.call(partial(pipeline.adapter.feedback, labels, stream=query.stream))
+
+
+@api.get("/feedback/suggestions", tags=["feedback"])
+async def suggest_images(
+    query: Annotated[schemas.SuggestionsQuery, Query()], pipeline: PipelineOfApp
+) -> schemas.Suggestions:
+    """The images that are most worth labelling."""
+    ids = await pipeline.call(partial(pipeline.adapter.suggest, query.count, stream=query.stream))
+    return schemas.Suggestions(stream=query.stream, ids=ids)
 
 
 @api.get("/model", tags=["predict"])

@@ -1,9 +1,9 @@
 """The shapes of requests and replies, as the OpenAPI docs show them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator
 
 from acclimate import Prediction, StreamInfo, options
 
@@ -21,6 +21,36 @@ class StreamQuery(_Strict):
 
 class PredictQuery(StreamQuery):
     top_k: int = Field(options.TOP_K, ge=1, description="How many classes to list in `top`.")
+    explain: bool = Field(False, description="Add the neighbours that decided each answer.")
+
+
+class SuggestionsQuery(StreamQuery):
+    count: int = Field(options.SUGGESTIONS, ge=1, le=512)
+
+
+class Suggestions(BaseModel):
+    stream: str
+    ids: list[str] = Field(description="Most worth labelling first.")
+
+
+class TrueLabel(_Strict):
+    id: str
+    label: Annotated[str, Field(max_length=1024)] | StrictInt | None = Field(
+        description="A class's name, WordNet id or index; null withdraws the image's label."
+    )
+
+
+class Feedback(_Strict):
+    labels: list[TrueLabel]
+
+    @field_validator("labels")
+    @classmethod
+    def _check_one_label_each(cls, labels: list[TrueLabel]) -> list[TrueLabel]:
+        seen: dict[str, object] = {}
+        for each in labels:
+            if seen.setdefault(each.id, each.label) != each.label:
+                raise ValueError(f"the id {each.id[:64]!r} has two different labels")
+        return labels
 
 
 class PredictReply(BaseModel):

@@ -12,6 +12,7 @@ import click
 from tqdm import tqdm
 
 from acclimate import AcclimateError, SettingError
+from acclimate_service.replay.feedback import Feedback, Labeller
 from acclimate_service.replay.folders import Folder
 from acclimate_service.replay.load import Load, Record, Sender
 from acclimate_service.replay.plan import Item, Scenario
@@ -35,9 +36,17 @@ class Outputs:
                 raise SettingError(f"Cannot write {path}: choose a writable folder that exists.")
 
 
-def replay(scenario: Scenario, load: Load, outputs: Outputs, connect: Callable[[], Target]) -> None:
+def replay(
+    scenario: Scenario,
+    load: Load,
+    feedback: Feedback,
+    outputs: Outputs,
+    connect: Callable[[], Target],
+) -> None:
     folders = scenario.scan()
-    items, record = asyncio.run(_send(connect(), scenario, folders, load))
+    if feedback.feedback_share and not any(folder.class_names for folder in folders):
+        raise SettingError("--feedback needs true labels: give a folder with class folders.")
+    items, record = asyncio.run(_send(connect(), scenario, folders, load, feedback))
     if not record.answers:
         causes = [*record.errors, *(f"{path}: {why}" for path, why in record.skipped.items())]
         raise AcclimateError(f"No image was answered ({causes[0]}).")
@@ -53,9 +62,11 @@ def replay(scenario: Scenario, load: Load, outputs: Outputs, connect: Callable[[
 
 
 async def _send(
-    target: Target, scenario: Scenario, folders: Sequence[Folder], load: Load
+    target: Target, scenario: Scenario, folders: Sequence[Folder], load: Load, feedback: Feedback
 ) -> tuple[list[Item], Record]:
     async with contextlib.aclosing(target):
-        items = scenario.plan(folders, await target.read_labels())
+        labels = await target.read_labels()
+        items = scenario.plan(folders, labels)
+        labeller = Labeller(feedback, classes=len(labels), seed=scenario.seed)
         with tqdm(total=len(items), unit="image", leave=False) as bar:
-            return items, await Sender(target, items, load, bar.update).run()
+            return items, await Sender(target, items, load, labeller, bar.update).run()

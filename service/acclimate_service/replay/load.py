@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from acclimate import AcclimateError, BadImagesError, ImageError, SettingError
+from acclimate_service.replay.feedback import Labeller
 from acclimate_service.replay.plan import Item
 from acclimate_service.replay.target import Answer, Target
 
@@ -42,6 +43,8 @@ class Record:
     """Seconds, for each request that succeeded."""
     errors: Counter[str] = field(default_factory=Counter)
     skipped: dict[Path, str] = field(default_factory=dict)
+    requests: int = 0
+    labels_given: int = 0
     seconds: float = 0.0
     largest_lag: float = 0.0
     """At a fixed rate: the longest that this process itself was late with a request."""
@@ -49,11 +52,17 @@ class Record:
 
 class Sender:
     def __init__(
-        self, target: Target, items: Sequence[Item], load: Load, progress: Callable[[int], object]
+        self,
+        target: Target,
+        items: Sequence[Item],
+        load: Load,
+        labeller: Labeller,
+        progress: Callable[[int], object],
     ) -> None:
         self._target = target
         self._items = items
         self._load = load
+        self._labeller = labeller
         self._progress = progress
         self._record = Record()
 
@@ -132,9 +141,21 @@ class Sender:
             else:
                 self._record.latencies.append(time.perf_counter() - due)
                 self._record.answers.update(zip(positions, answers, strict=True))
+                await self._give_feedback(positions, stream)
+            self._record.requests += 1
             self._record.seconds = time.perf_counter() - started
             self._progress(len(batch))
             return
+
+    async def _give_feedback(self, positions: Sequence[int], stream: str) -> None:
+        images = [(self._record.answers[at].id, self._items[at].class_index) for at in positions]
+        if due := self._labeller.watch(stream, images):
+            try:
+                labels = self._labeller.label(await self._target.suggest(due, stream))
+                await self._target.feedback(labels, stream)
+                self._record.labels_given += len(labels)
+            except AcclimateError as error:
+                self._record.errors[f"feedback: {error}"] += 1
 
     def _skip(self, position: int, reason: str) -> None:
         self._record.skipped[self._items[position].path] = reason

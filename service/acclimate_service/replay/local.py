@@ -25,6 +25,12 @@ class LocalTarget:
         predictions = await self._pipeline.predict(images, stream=stream, top_k=1)
         return [Answer(each.id, each.source.class_index, each.class_index) for each in predictions]
 
+    async def suggest(self, count: int, stream: str) -> list[str]:
+        return await self._pipeline.call(partial(self._adapter.suggest, count, stream=stream))
+
+    async def feedback(self, labels: Mapping[str, int], stream: str) -> None:
+        await self._pipeline.call(partial(self._adapter.feedback, labels, stream=stream))
+
     async def forget(self, stream: str) -> None:
         await self._pipeline.call(partial(self._adapter.forget, stream))
 

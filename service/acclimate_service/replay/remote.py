@@ -1,6 +1,6 @@
 """Replays over HTTP."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -58,6 +58,14 @@ class RemoteTarget:
             Answer(each["id"], each["source"]["class_index"], each["class_index"])
             for each in reply["predictions"]
         ]
+
+    async def suggest(self, count: int, stream: str) -> list[str]:
+        query = {"stream": stream, "count": count}
+        return list((await self._request("GET", "/feedback/suggestions", params=query))["ids"])
+
+    async def feedback(self, labels: Mapping[str, int], stream: str) -> None:
+        body = {"labels": [{"id": id_, "label": label} for id_, label in labels.items()]}
+        await self._request("POST", "/feedback", params={"stream": stream}, json=body)
 
     async def forget(self, stream: str) -> None:
         await self._request("DELETE", f"/streams/{quote(stream)}")

@@ -36,6 +36,7 @@ class Report:
     overall: Scores
     domains: dict[str, Scores]
     requests: int
+    labels_given: int
     seconds: float
     images_per_second: float
     latency_ms: dict[str, float]
@@ -58,7 +59,8 @@ def build_report(items: Sequence[Item], record: Record) -> Report:
     return Report(
         overall=_score(answered),
         domains={name: _score(pairs) for name, pairs in domains.items()},
-        requests=len(record.latencies) + record.errors.total(),
+        requests=record.requests,
+        labels_given=record.labels_given,
         seconds=record.seconds,
         images_per_second=len(answered) / record.seconds,
         latency_ms={
@@ -107,9 +109,11 @@ def format_report(report: Report) -> str:
         "",
         f"throughput  {report.images_per_second:.1f} images/s over {report.seconds:.1f} s",
         f"latency     {latencies}",
-        f"errors      {sum(report.errors.values())} of {report.requests} requests",
+        f"errors      {sum(report.errors.values())} in {report.requests} requests",
         *(f"  {count} x {error}" for error, count in report.errors.items()),
     ]
+    if report.labels_given:
+        lines.append(f"feedback    {report.labels_given} labels")
     if report.client_lag_ms > _NOTABLE_LAG_MS:
         lines.append(f"client lag  replay itself sent up to {report.client_lag_ms:,.0f} ms late")
     if report.skipped:

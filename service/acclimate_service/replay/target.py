@@ -1,6 +1,6 @@
 """What a replay is aimed at: models in this process, or a server."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -22,6 +22,10 @@ class Target(Protocol):
     async def open_stream(self, stream: str) -> None: ...
 
     async def predict(self, images: Sequence[bytes], stream: str) -> list[Answer]: ...
+
+    async def suggest(self, count: int, stream: str) -> list[str]: ...
+
+    async def feedback(self, labels: Mapping[str, int], stream: str) -> None: ...
 
     async def forget(self, stream: str) -> None: ...
 
