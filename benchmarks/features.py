@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import click
 import numpy as np
 import torch
 from PIL import Image, ImageOps
@@ -16,11 +17,21 @@ from tqdm import tqdm
 from acclimate.encoder import Encoded, join_features
 from acclimate.engine import Engine, choose_device, choose_precision
 from acclimate.images import decode_image
-from acclimate.loading import Model, SourceModel, load_generic, load_source
+from acclimate.labels import Labels
+from acclimate.loading import Model, load_generic, load_source
 from acclimate_service.replay.corruptions import SEVERITY, corrupt
 from acclimate_service.replay.folders import scan_folder
 
 _IMAGES_A_STEP = 64
+
+assets_option = click.option(
+    "--assets",
+    envvar="ACCLIMATE_ASSETS",
+    required=True,
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Images and source models, laid out as docs/benchmarks.md describes.",
+)
+cache_option = click.option("--cache", type=click.Path(path_type=Path), default=".cache/features")
 
 
 @dataclass(frozen=True)
@@ -57,8 +68,7 @@ class FeatureCache:
         )
 
     def truth(self, images: ImageSet, source: str) -> Tensor:
-        folder = scan_folder(self.assets / "data" / images.folder)
-        classes = torch.tensor(folder.class_indices(_load_source(self._locate(source)).labels))
+        classes = _read_classes(self.assets / "data" / images.folder, self._locate(source))
         return classes[:: images.stride].repeat_interleave(images.views)
 
     def outputs(self, images: ImageSet, name: str, *, generic: bool) -> list[Tensor]:
@@ -89,8 +99,13 @@ class FeatureCache:
 
 
 @cache
-def _load_source(name: str) -> SourceModel:
-    return load_source(name)
+def _read_classes(root: Path, source: str) -> Tensor:
+    return torch.tensor(scan_folder(root).class_indices(_read_labels(source)))
+
+
+@cache
+def _read_labels(source: str) -> Labels:
+    return load_source(source).labels
 
 
 def _view(images: ImageSet, position: int, path: Path) -> Image.Image:

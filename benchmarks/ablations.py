@@ -1,0 +1,19 @@
+"""`consensus` with one part switched off, registered as methods for the benchmark alone."""
+
+from acclimate.methods.consensus import Consensus
+from acclimate.methods.consensus.constants import Constants
+from acclimate.options import METHODS
+
+ABLATIONS = {
+    "always trusting": Constants(trust_offset=100.0),
+    "no bias removal": Constants(bias_removal=0.0),
+    "no balancing": Constants(balance=0.0),
+    "one round": Constants(rounds=1),
+    "fit alone": Constants(evidence_weight=0.0, source_weight=0.0),
+    "no runs": Constants(run_weight=0.0),
+}
+
+for _name, _constants in ABLATIONS.items():
+    _attribute = _name.title().replace(" ", "")
+    globals()[_attribute] = type(_attribute, (Consensus,), {"constants": _constants})
+    METHODS[_name] = f"{__name__}:{_attribute}"

@@ -1,0 +1,162 @@
+"""Runs the accuracy benchmark, and writes its tables and its plot."""
+
+import multiprocessing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import click
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from acclimate.options import GENERIC, MODEL
+from acclimate_service.replay.feedback import Feedback
+from benchmarks import streams
+from benchmarks.ablations import ABLATIONS
+from benchmarks.features import FeatureCache, assets_option, cache_option
+from benchmarks.results import Results
+from benchmarks.scoring import Setup
+from benchmarks.streams import Case
+
+_DINOV2_B = "vit_base_patch14_dinov2.lvd142m"
+SOURCE, DEFAULT = Setup("source"), Setup("consensus")
+METHODS = {name: Setup(name) for name in ("source", "knn", "robust-knn", "lame", "consensus")}
+EXTRACTORS = {
+    "DINOv2-S": DEFAULT,
+    "DINOv2-B": Setup("consensus", generics=(_DINOV2_B,)),
+    "ResNet-50": Setup("consensus", generics=(MODEL,)),
+    "S + B": Setup("consensus", generics=(GENERIC, _DINOV2_B)),
+    "S + ResNet-50": Setup("consensus", generics=(GENERIC, MODEL)),
+}
+USES = {
+    "batch 32": DEFAULT,
+    "batch 1": Setup("consensus", batch_size=1),
+    "2% labelled": Setup("consensus", feedback=Feedback(feedback_share=0.02)),
+    "a tenth of them wrong": Setup(
+        "consensus", feedback=Feedback(feedback_share=0.02, wrong_share=0.1)
+    ),
+}
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def _compare(
+    results: Results,
+    setups: Mapping[str, Setup],
+    cases: Sequence[Case],
+    measure: str = "class_mean",
+) -> str:
+    columns = [results.by_group(setup, cases) for setup in setups.values()]
+    digits = 3 if measure == "calibration_error" else 1
+    rows = [
+        [group, *(f"{getattr(column[group], measure):.{digits}f}" for column in columns)]
+        for group in columns[0]
+    ]
+    return _table(["group", *setups], rows)
+
+
+def _losses(results: Results, checks: Iterable[tuple[str, Setup, Sequence[Case]]]) -> str:
+    rows = []
+    for title, setup, cases in checks:
+        pairs = zip(results.by_case(setup, cases), results.by_case(SOURCE, cases), strict=True)
+        gains = np.array(
+            [(new.plain - old.plain, new.class_mean - old.class_mean) for new, old in pairs]
+        )
+        lost = gains.min(1).round(6) < -1
+        worst = cases[gains.min(1).argmin()].name
+        rows.append(
+            [title, f"{lost.sum()} of {len(cases)}", *(f"{g:+.1f}" for g in gains.min(0)), worst]
+        )
+    return _table(
+        ["setup", "over 1 point under", "worst plain", "worst class-mean", "worst stream"], rows
+    )
+
+
+def _write_sections(results: Results) -> Iterator[str]:
+    main, stress = list(streams.main_cases()), list(streams.stress_cases())
+    held_out, memory = list(streams.held_out_cases()), list(streams.memory_cases())
+    both = main + stress
+    yield "# Accuracy"
+    yield (
+        "Written by `python -m benchmarks.accuracy`; see [benchmarks.md](benchmarks.md) for "
+        "the method.\nFigures are class-mean accuracy in per cent unless a heading says otherwise."
+    )
+    yield "![Accuracy of each method in each group](accuracy.png)"
+    yield "## The eleven groups"
+    yield _compare(results, METHODS, main)
+    yield "## Streams meant to break it"
+    yield _compare(results, METHODS, stress)
+    yield "## The same, by plain accuracy"
+    yield _compare(results, METHODS, stress, "plain")
+    yield "## A model and corruptions never tuned on"
+    yield _compare(results, METHODS, held_out)
+    yield "## Streams that end up under the source"
+    yield _losses(
+        results,
+        [
+            *((name, setup, both) for name, setup in METHODS.items() if setup != SOURCE),
+            ("consensus, never tuned on", DEFAULT, held_out),
+            *((f"consensus, {name}", s, both) for name, s in EXTRACTORS.items() if s != DEFAULT),
+        ],
+    )
+    yield "## Batch size and feedback"
+    yield _compare(results, USES, main)
+    yield "## Expected calibration error"
+    yield _compare(results, {"source": SOURCE, "consensus": DEFAULT}, main, "calibration_error")
+    yield "## Expected calibration error, never tuned on"
+    yield _compare(results, {"source": SOURCE, "consensus": DEFAULT}, held_out, "calibration_error")
+    yield "## Generic extractors"
+    yield _compare(results, EXTRACTORS, main)
+    yield "## Memory: the last 500 of ten banks' worth of blurred images"
+    yield _compare(results, {"source": SOURCE, "consensus": DEFAULT}, memory)
+    yield "## Ablation"
+    one_class = [case for case in stress if case.group == "single-class"]
+    rows = []
+    for name, setup in {"whole": DEFAULT, **{name: Setup(name) for name in ABLATIONS}}.items():
+        groups = results.by_group(setup, main) | {"one": results.by_group(setup, one_class)["mean"]}
+        shown = ("mean", "pacs-iid", "pacs-sorted", "imagenet-corrupt", "flickr-clean", "one")
+        rows.append([name, *(f"{groups[group].class_mean:.1f}" for group in shown)])
+    yield _table(["consensus", "eleven groups", *shown[1:-1], "single-class"], rows)
+
+
+def _draw(results: Results, path: Path) -> None:
+    figure = Figure(figsize=(9, 5), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    for (name, setup), marker in zip(METHODS.items(), "|vsxo", strict=True):
+        groups = results.by_group(setup, list(streams.main_cases()))
+        axes.plot(
+            [s.class_mean for s in groups.values()],
+            list(groups),
+            marker,
+            label=name,
+            markersize=8,
+            mew=1.5,
+        )
+    axes.set(xlabel="class-mean accuracy (%)", xlim=(20, 100))
+    axes.invert_yaxis()
+    axes.grid(axis="y", color="#e4e6ea")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(METHODS), frameon=False)
+    figure.savefig(path)
+
+
+@click.command()
+@assets_option
+@cache_option
+@click.option("--out", type=click.Path(exists=True, path_type=Path), default="docs")
+def main(assets: Path, cache: Path, out: Path) -> None:
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(None, spawn, torch.set_num_threads, (1,)) as workers:
+        results, sections = Results(FeatureCache(assets, cache), workers), []
+        for section in _write_sections(results):
+            click.echo(f"{section}\n")
+            sections.append(section)
+        (out / "accuracy.md").write_text("\n\n".join(sections) + "\n")
+        _draw(results, out / "accuracy.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Times labelling against the two forward passes, as a 1,000-class stream grows past its bank."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import is_dataclass, replace
+from pathlib import Path
+
+import click
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from acclimate import Adapter, options
+from acclimate.encoder import Encoded
+from acclimate.search import search_torch
+from acclimate.stream import Stream
+from benchmarks.features import FeatureCache, assets_option, cache_option
+from benchmarks.streams import BLURRED, NOISY, TRAIN, VAL, Case
+
+_BANKS = 10
+
+
+def _endless(images: Encoded, batch_size: int) -> Iterator[Encoded]:
+    """Real features with fresh noise, so that no row is a repeat or an echo."""
+    generator = torch.Generator().manual_seed(0)
+    for start in range(0, 2**31, batch_size):
+        picks = torch.randint(len(images), (batch_size,), generator=generator)
+        batch = images.select(picks.tolist())
+        noise = normalize(torch.randn(batch.generic_features.shape, generator=generator))
+        ids = [str(start + at) for at in range(batch_size)]
+        yield replace(
+            batch, ids=ids, generic_features=normalize(batch.generic_features + noise / 2)
+        )
+
+
+def count_bytes(value: object, seen: set[int]) -> int:
+    """Of every tensor that `value` holds, however deep."""
+    if isinstance(value, Tensor):
+        storage = value.untyped_storage()
+        is_new = storage.data_ptr() not in seen
+        seen.add(storage.data_ptr())
+        return storage.nbytes() * is_new
+    if isinstance(value, dict | list):
+        parts = value.values() if isinstance(value, dict) else value
+        return sum(count_bytes(part, seen) for part in parts)
+    is_ours = is_dataclass(value) or type(value).__module__.startswith("acclimate")
+    return count_bytes(vars(value), seen) if is_ours else 0
+
+
+@click.command()
+@assets_option
+@cache_option
+def main(assets: Path, cache: Path) -> None:
+    case = Case("", options.MODEL, [TRAIN, VAL, NOISY, BLURRED])
+    images, _, _ = case.build(FeatureCache(assets, cache), [options.GENERIC], seed=0)
+    encoder = Adapter(device="cpu").encoder
+    photos = sorted((assets / "data" / VAL.folder).glob("*/*.jpg"))[:64]
+    prepared = [encoder.prepare(path) for path in photos]
+    encoder.encode(prepared)
+    click.echo("| batch | forward, ms | 2nd bank, ms | 10th bank, ms | share | slowest, ms | MB |")
+    click.echo("| --- " * 7 + "|")
+    for size in (1, 8, 32):
+        encoder.encode(prepared[:size])
+        started = time.perf_counter()
+        for start in range(0, len(prepared), size):
+            encoder.encode(prepared[start : start + size])
+        forward = 1000 * (time.perf_counter() - started) / len(prepared)
+
+        capacity = options.BANK_CAPACITY
+        stream = Stream("", method=options.METHOD, bank_capacity=capacity, search=search_torch)
+        batches, times = _endless(images, size), torch.zeros(_BANKS, capacity // size)
+        for step in range(times.numel()):
+            batch, started = next(batches), time.perf_counter()
+            stream.answer(batch)
+            times.view(-1)[step] = 1000 * (time.perf_counter() - started)
+        _, second, *_, last = (times.mean(1) / size).tolist()
+        click.echo(
+            f"| {size} | {forward:.1f} | {second:.2f} | {last:.2f} | {last / forward:.1%} "
+            f"| {times[-1].max():.0f} | {count_bytes(stream, set()) / 1e6:.0f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

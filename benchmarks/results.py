@@ -1,0 +1,60 @@
+"""Scores every case under a setup, over three seeds, on all cores."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor
+from dataclasses import astuple, dataclass, field
+from functools import partial
+
+import numpy as np
+from tqdm import tqdm
+
+import benchmarks.ablations  # noqa: F401  # Worker processes need them registered too.
+from benchmarks.features import FeatureCache
+from benchmarks.scoring import Score, Setup, play, score
+from benchmarks.streams import Case, all_cases
+
+SEEDS = (0, 1, 2)
+
+
+def _average(scores: Iterable[Score]) -> Score:
+    return Score(*np.mean([astuple(each) for each in scores], axis=0).tolist())
+
+
+def _score_case(cache: FeatureCache, setup: Setup, name: str) -> Score:
+    # Cases hold closures, so they cross to a worker by name.
+    case, scores = all_cases()[name], []
+    for seed in SEEDS:
+        images, truth, scored = case.build(cache, setup.generics, seed)
+        answers = play(images, truth, setup, bank_capacity=case.bank_capacity, seed=seed)
+        scores.append(
+            score(answers[scored][-case.scored_last :], truth[scored][-case.scored_last :])
+        )
+    return _average(scores)
+
+
+@dataclass(frozen=True)
+class Results:
+    cache: FeatureCache
+    workers: Executor
+    _scores: dict[tuple[Setup, str], Score] = field(default_factory=dict)
+
+    def by_case(self, setup: Setup, cases: Sequence[Case]) -> list[Score]:
+        missing = [case for case in cases if (setup, case.name) not in self._scores]
+        for case in missing:
+            # Fills the feature cache here, so that workers only read it.
+            for images in case.sets:
+                self.cache.encode(images, case.model, setup.generics)
+        names = [case.name for case in missing]
+        scores = self.workers.map(partial(_score_case, self.cache, setup), names)
+        for name, result in zip(tqdm(names, setup.method, leave=False), scores, strict=True):
+            self._scores[setup, name] = result
+        return [self._scores[setup, case.name] for case in cases]
+
+    def by_group(self, setup: Setup, cases: Sequence[Case]) -> dict[str, Score]:
+        """Ends with "mean", in which each group weighs the same."""
+        groups = defaultdict(list)
+        for case, result in zip(cases, self.by_case(setup, cases), strict=True):
+            groups[case.group].append(result)
+        means = {group: _average(scores) for group, scores in groups.items()}
+        return means | {"mean": _average(means.values())}

@@ -1,0 +1,61 @@
+"""Quick cases from the accuracy benchmark, on real models and images, that guard its figures."""
+
+from dataclasses import replace
+
+import pytest
+
+from acclimate.options import MODEL
+from acclimate_service.replay.feedback import Feedback
+from benchmarks.features import FeatureCache
+from benchmarks.scoring import Setup, play, score
+from benchmarks.streams import CARTOON, FLICKR, Case, in_turn, mostly, shuffled
+
+DEFAULT = Setup("consensus")
+
+
+@pytest.fixture(scope="module")
+def measure(assets, tmp_path_factory):
+    features = FeatureCache(assets, tmp_path_factory.mktemp("features"))
+
+    def measure(model, images, order=shuffled, setup=DEFAULT):
+        case = Case("", model, [images], order)
+        stream, truth, _ = case.build(features, setup.generics, seed=0)
+        answers = play(stream, truth, setup, bank_capacity=case.bank_capacity, seed=0)
+        return score(stream.logits.softmax(1), truth), score(answers, truth)
+
+    return measure
+
+
+@pytest.mark.parametrize(("order", "gain"), [("iid", 45), ("sorted", 30)])
+def test_gain_on_a_far_domain(measure, order, gain):
+    source, adapted = measure("pacs_photo", CARTOON, in_turn(order))
+    assert adapted.class_mean > source.class_mean + gain
+
+
+def test_one_image_a_request_is_about_as_good(measure):
+    _, batched = measure("pacs_cartoon", CARTOON)
+    _, single = measure("pacs_cartoon", CARTOON, setup=replace(DEFAULT, batch_size=1))
+    assert single.class_mean > batched.class_mean - 2
+    assert batched.calibration_error < 0.1
+
+
+def test_feedback_helps_even_when_some_is_wrong(measure):
+    taught = replace(DEFAULT, feedback=Feedback(feedback_share=0.02, wrong_share=0.1))
+    _, alone = measure("pacs_photo", CARTOON, in_turn("rsut"))
+    _, helped = measure("pacs_photo", CARTOON, in_turn("rsut"), taught)
+    assert helped.class_mean > alone.class_mean
+
+
+@pytest.mark.parametrize("model", ["pacs_photo", "pacs_cartoon"])
+@pytest.mark.parametrize("share", [1, 0.95])
+def test_no_harm_where_one_class_dominates(measure, model, share):
+    for rank in range(7):
+        source, adapted = measure(model, CARTOON, mostly([rank], share))
+        assert adapted.plain >= source.plain - 1
+
+
+def test_no_harm_where_classes_seldom_repeat(measure):
+    source, adapted = measure(MODEL, FLICKR)
+    _, papers = measure(MODEL, FLICKR, setup=Setup("robust-knn"))
+    assert adapted.class_mean >= source.class_mean - 1
+    assert papers.class_mean == pytest.approx(29.8, abs=3)
