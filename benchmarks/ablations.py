@@ -6,6 +6,7 @@ from acclimate.options import METHODS
 
 ABLATIONS = {
     "always trusting": Constants(trust_offset=100.0),
+    "always fitting": Constants(support_range=(-1.0, 0.0), tail_membership=0.0),
     "no bias removal": Constants(bias_removal=0.0),
     "no balancing": Constants(balance=0.0),
     "one round": Constants(rounds=1),

@@ -27,7 +27,6 @@ EXTRACTORS = {
     "DINOv2-B": Setup("consensus", generics=(_DINOV2_B,)),
     "ResNet-50": Setup("consensus", generics=(MODEL,)),
     "S + B": Setup("consensus", generics=(GENERIC, _DINOV2_B)),
-    "S + ResNet-50": Setup("consensus", generics=(GENERIC, MODEL)),
 }
 USES = {
     "batch 32": DEFAULT,
@@ -91,14 +90,14 @@ def _write_sections(results: Results) -> Iterator[str]:
     yield _compare(results, METHODS, stress)
     yield "## The same, by plain accuracy"
     yield _compare(results, METHODS, stress, "plain")
-    yield "## A model and corruptions never tuned on"
+    yield "## Set aside: two ViTs and seven corruptions"
     yield _compare(results, METHODS, held_out)
     yield "## Streams that end up under the source"
     yield _losses(
         results,
         [
             *((name, setup, both) for name, setup in METHODS.items() if setup != SOURCE),
-            ("consensus, never tuned on", DEFAULT, held_out),
+            ("consensus, set aside", DEFAULT, held_out),
             *((f"consensus, {name}", s, both) for name, s in EXTRACTORS.items() if s != DEFAULT),
         ],
     )
@@ -106,20 +105,27 @@ def _write_sections(results: Results) -> Iterator[str]:
     yield _compare(results, USES, main)
     yield "## Expected calibration error"
     yield _compare(results, {"source": SOURCE, "consensus": DEFAULT}, main, "calibration_error")
-    yield "## Expected calibration error, never tuned on"
+    yield "## Expected calibration error, set aside"
     yield _compare(results, {"source": SOURCE, "consensus": DEFAULT}, held_out, "calibration_error")
     yield "## Generic extractors"
     yield _compare(results, EXTRACTORS, main)
     yield "## Memory: the last 500 of ten banks' worth of blurred images"
     yield _compare(results, {"source": SOURCE, "consensus": DEFAULT}, memory)
     yield "## Ablation"
-    one_class = [case for case in stress if case.group == "single-class"]
+    hard = [case for case in stress if case.group in ("single-class", "thin-classes")]
     rows = []
     for name, setup in {"whole": DEFAULT, **{name: Setup(name) for name in ABLATIONS}}.items():
-        groups = results.by_group(setup, main) | {"one": results.by_group(setup, one_class)["mean"]}
-        shown = ("mean", "pacs-iid", "pacs-sorted", "imagenet-corrupt", "flickr-clean", "one")
+        groups = results.by_group(setup, hard) | results.by_group(setup, main)
+        shown = (
+            "mean",
+            "pacs-iid",
+            "pacs-sorted",
+            "imagenet-corrupt",
+            "single-class",
+            "thin-classes",
+        )
         rows.append([name, *(f"{groups[group].class_mean:.1f}" for group in shown)])
-    yield _table(["consensus", "eleven groups", *shown[1:-1], "single-class"], rows)
+    yield _table(["consensus", "eleven groups", *shown[1:]], rows)
 
 
 def _draw(results: Results, path: Path) -> None:

@@ -30,6 +30,10 @@ def in_turn(order: str) -> Order:
 shuffled = in_turn("iid")
 
 
+def mixed(parts: Sequence[Part], truth: list[int], rng: random.Random) -> Part:
+    return shuffled([[at for part in parts for at in part]], truth, rng)
+
+
 def mostly(ranks: Sequence[int], share: float = 1.0) -> Order:
     """The classes of these ranks make up `share` of each set."""
 
@@ -117,6 +121,8 @@ class Case:
         return images, truth, torch.tensor(sent) >= parts[self.unscored_sets][0]
 
 
+MOBILENET = "mobilenetv3_large_100.ra_in1k"
+VIT_B = "vit_base_patch16_224.augreg2_in21k_ft_in1k"
 VIT = "vit_small_patch16_224.augreg_in21k_ft_in1k"
 PHOTO, ART, CARTOON, SKETCH = (
     ImageSet(f"pacs/{domain}") for domain in ("photo", "art_painting", "cartoon", "sketch")
@@ -178,11 +184,17 @@ def stress_cases() -> Iterator[Case]:
     yield Case("ten-banks", "pacs_photo", domains, unscored_sets=1, bank_capacity=360)
     for (model, images), pair in product(pacs, ([0, 4], [1, 2], [5, 6])):
         yield Case("two-class-model", model, [images], mostly(pair), f"{pair}", classes=pair)
+    for model, name in product((MODEL, MOBILENET), ("noise", "blur")):
+        head, tail = replace(VAL, corruption=name), replace(FLICKR, corruption=name)
+        yield Case("thin-classes", model, [tail])
+        yield Case("new-classes", model, [head, tail], unscored_sets=1)
+        yield Case("long-tail", model, [head, tail], mixed)
     yield Case("new-classes", MODEL, [TRAIN, FLICKR], unscored_sets=1)
+    yield Case("new-classes", MOBILENET, [NOISY, FLICKR], unscored_sets=1)
 
 
 def held_out_cases() -> Iterator[Case]:
-    """A model and corruptions on which no constant was chosen."""
+    """Models and corruptions on which no constant was chosen."""
     yield from (replace(case, group=f"vit {case.group}") for case in _imagenet_cases(VIT))
     kinds = ("contrast", "pixelate", "elastic_transform", "frost")
     sets = [
@@ -191,6 +203,11 @@ def held_out_cases() -> Iterator[Case]:
     ]
     for (prefix, model), images in product((("resnet", MODEL), ("vit", VIT)), sets):
         yield Case(f"{prefix} {images.corruption}", model, [images])
+    for images in (
+        ImageSet(VAL.folder, "fog", 5),
+        ImageSet(FLICKR.folder, "jpeg_compression", 5),
+    ):
+        yield Case(f"vit-b {images.corruption}", VIT_B, [images])
 
 
 def memory_cases() -> Iterator[Case]:

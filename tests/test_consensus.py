@@ -108,3 +108,12 @@ def test_one_label_corrects_a_look_alike_in_a_new_stream():
     stream.bank.pin({images.ids[0]: 3})
     twin = replace(images, ids=["twin"], generic_features=normalize(images.generic_features + 0.03))
     assert answer(stream, twin).argmax() == 3
+
+
+@pytest.mark.parametrize("seen", [4, 150])
+def test_labels_of_one_class_do_not_spread_to_the_others(seen):
+    images, stream = encoded(800), new_stream()
+    images.logits[:] = 3 * torch.eye(5)[torch.arange(800) % 5]
+    answer(stream, images.select(range(0, 5 * seen, 5)), 32)
+    stream.bank.pin(dict.fromkeys(stream.bank.ids[-20:], 0))
+    assert answer(stream, images.select(range(796, 800)), 1).argmax(1).tolist() == [1, 2, 3, 4]

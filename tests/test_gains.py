@@ -8,7 +8,7 @@ from acclimate.options import MODEL
 from acclimate_service.replay.feedback import Feedback
 from benchmarks.features import FeatureCache
 from benchmarks.scoring import Setup, play, score
-from benchmarks.streams import CARTOON, FLICKR, Case, in_turn, mostly, shuffled
+from benchmarks.streams import CARTOON, FLICKR, MOBILENET, Case, in_turn, mostly, shuffled
 
 DEFAULT = Setup("consensus")
 
@@ -54,8 +54,12 @@ def test_no_harm_where_one_class_dominates(measure, model, share):
         assert adapted.plain >= source.plain - 1
 
 
-def test_no_harm_where_classes_seldom_repeat(measure):
-    source, adapted = measure(MODEL, FLICKR)
-    _, papers = measure(MODEL, FLICKR, setup=Setup("robust-knn"))
+@pytest.mark.parametrize("model", [MODEL, MOBILENET])
+def test_no_harm_where_classes_seldom_repeat(measure, model):
+    source, adapted = measure(model, FLICKR)
     assert adapted.class_mean >= source.class_mean - 1
+
+
+def test_robust_knn_matches_its_reference_figure(measure):
+    _, papers = measure(MODEL, FLICKR, setup=Setup("robust-knn"))
     assert papers.class_mean == pytest.approx(29.8, abs=3)

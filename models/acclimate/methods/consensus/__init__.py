@@ -23,7 +23,7 @@ from acclimate.search import Search
 
 @dataclass(frozen=True)
 class Findings:
-    """What one look at the whole bank found. With no trust, nothing is fitted."""
+    """What one look at the whole bank found. Nothing is fitted that would not be used."""
 
     clock: int
     label_revision: int
@@ -45,15 +45,24 @@ class Consensus(Method):
 
     def label(self, rows: Tensor) -> Tensor:
         found, logits = self._current_findings(), self.bank.logits[rows]
-        trust, pins = found.survey.trust, found.pins
-        if pins:
-            logits += (
-                self.constants.lone_hint_weight * (1 - trust) * (pins.hint(rows) + pins.trend())
-            )
+        survey, pins = found.survey, found.pins
+        # Where no cluster speaks for a row, removing the bias is all there is to gain.
+        alone = logits - survey.bias
         if found.fit:
-            logits = logits.lerp(self._score(rows, found, found.fit), trust)
-            logits *= _calibrate(found, classes=logits.shape[1])
-        return pins.override(rows, logits.softmax(1)) if pins else logits.softmax(1)
+            scores, membership = self._score(rows, found, found.fit)
+            needed = self.constants.tail_membership * survey.tail
+            support = survey.support * (1 + 4 * (membership[:, None] - needed)).clamp(0, 1)
+            share = survey.trust * support
+            logits = alone.lerp(logits, support).lerp(scores, share)
+            logits *= 1 - share + share**3 * _calibrate(found, classes=logits.shape[1])
+        else:
+            logits, share = alone, torch.zeros_like(alone[:, :1])
+        if not pins:
+            return logits.softmax(1)
+        # In a bank of a few rows, it is not yet known what counts as near.
+        settled = len(self.bank) / (len(self.bank) + 32)
+        logits += self.constants.lone_hint_weight * settled * (1 - share) * pins.hint(rows)
+        return pins.override(rows, logits.softmax(1))
 
     def explain(self, rows: Tensor) -> Tensor:
         found, features = self._current_findings(), self.bank.generic_features
@@ -61,7 +70,9 @@ class Consensus(Method):
         if found.fit:
             inputs = found.fit.ridge.embed(features)
             influence = found.fit.ridge.influence(inputs[rows], inputs).clamp_min(0)
-            say = (found.survey.trust * influence * ~self.bank.is_echo).scatter(1, rows[:, None], 0)
+            say = (found.survey.fit_share * influence * ~self.bank.is_echo).scatter(
+                1, rows[:, None], 0
+            )
         if found.pins:
             say[:, found.pins.rows] += found.pins.reach(rows)
         return say
@@ -87,7 +98,7 @@ class Consensus(Method):
         features = bank.generic_features[rows]
         centre = find_centre(features)
         pins = Pins.find(bank, centre)
-        if not survey.trust:
+        if not survey.fit_share:
             return Findings(bank.clock, bank.label_revision, centre, survey, pins)
         beliefs = Beliefs(features, self._evidence[rows], pins.hint(rows) if pins else 0.0)
         fit, scores = Fit.train(beliefs, len(window), survey.balance, constants)
@@ -102,7 +113,7 @@ class Consensus(Method):
         unsettled[rows if len(rows) == window else rows[-window // 2 :]] = True
         self._evidence[: len(bank)][unsettled] = survey.weigh(bank.logits[unsettled])
 
-    def _score(self, rows: Tensor, found: Findings, fit: Fit) -> Tensor:
+    def _score(self, rows: Tensor, found: Findings, fit: Fit) -> tuple[Tensor, Tensor]:
         """Scores `rows` together with the rows that the fit lacks, and those just before them."""
         bank, constants, survey = self.bank, self.constants, found.survey
         is_new = self._is_new(found)
@@ -115,7 +126,9 @@ class Consensus(Method):
 
         logits, features = bank.logits[group], bank.generic_features[group]
         hints = found.pins.hint(group) if found.pins else 0.0
-        scores = fit.score(Beliefs(features, survey.weigh(logits), hints), is_new[group])
+        scores, membership = fit.score(
+            Beliefs(features, survey.weigh(logits), hints), is_new[group]
+        )
         # Only a source that is sure of an image, on a stream where it often is, has a say here.
         scores += constants.source_weight * survey.margin * logits.softmax(1).square()
         if found.runs:
@@ -123,7 +136,8 @@ class Consensus(Method):
             scores += constants.run_weight * found.runs.lean(
                 scores, affinities, bank.is_echo[group]
             )
-        return scores[torch.searchsorted(bank.arrival[group], bank.arrival[rows])]
+        asked = torch.searchsorted(bank.arrival[group], bank.arrival[rows])
+        return scores[asked], membership[asked]
 
 
 def _calibrate(found: Findings, classes: int) -> float:
@@ -133,4 +147,4 @@ def _calibrate(found: Findings, classes: int) -> float:
     sharpness = 1.95 * survey.margin**-0.22 * classes**-0.054
     if found.runs:
         sharpness /= 1 + 1.2 * (found.runs.repeats - found.runs.chance)
-    return float(1 - survey.trust + survey.trust**3 * sharpness)
+    return float(sharpness)

@@ -10,6 +10,10 @@ class Constants:
     refit_every: int = 64
 
     trust_offset: float = -0.6
+    support_range: tuple[float, float] = (0.05, 0.11)
+    """The share of neighbours with a row's class, over which the fit comes into use."""
+    tail_membership: float = 0.7
+    """The fitted probability that a row needs to join a cluster, in a long-tailed stream."""
     bias_removal: float = 1.0
     evidence_scale: float = 0.34
 
@@ -27,7 +31,7 @@ class Constants:
     source_weight: float = 0.4
     run_weight: float = 6.0
 
-    hint_weight: float = 1.6
-    """Of nearby labels, in the beliefs that a fit starts from."""
-    lone_hint_weight: float = 4.0
-    """Of nearby labels, on the source's logits, as far as the stream is not trusted."""
+    hint_weight: float = 0.35
+    """Of nearby labels, in the beliefs that a fit starts from, for each nat of log C."""
+    lone_hint_weight: float = 3.0
+    """Of nearby labels, on an answer, as far as it does not come from a fit."""

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Self
 
-import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -12,9 +11,8 @@ from acclimate.geometry import affinity
 
 # Powers of the affinity: a hint covers a class's cluster, an override only close look-alikes.
 _HINT_POWER = 3
-_OVERRIDE_POWER = 6
+_OVERRIDE_POWER = 5
 _FAINTEST_HINT = 0.08
-_TREND_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -37,18 +35,11 @@ class Pins:
         """[rows, classes], in logits."""
         return (self._tally(self.reach(rows)) / _FAINTEST_HINT).log1p()
 
-    def trend(self) -> Tensor:
-        """[1, classes]: the classes of recent labels. A lone label may be an outlier's."""
-        age = (self.bank.clock - self.bank.arrival[self.rows])[None] / _TREND_ROWS
-        return self._tally((-age).exp()) * (self._tally((age < 3).float()) > 1)
-
     def override(self, rows: Tensor, answers: Tensor) -> Tensor:
         """The nearer an image is to a labelled one, the more it takes that label, come what may."""
         reach = self.reach(rows, _OVERRIDE_POWER)
         answers = answers.lerp(normalize(self._tally(reach), p=1), reach.amax(1, keepdim=True))
-        return torch.where(
-            self.bank.label[rows, None] == UNLABELLED, answers, self.bank.votes(rows)
-        )
+        return self.bank.apply_labels(rows, answers)
 
     def _tally(self, weights: Tensor) -> Tensor:
         """[rows, labelled rows] to [rows, classes]."""

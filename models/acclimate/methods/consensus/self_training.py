@@ -1,5 +1,6 @@
 """Finds the classes' clusters: fit the rows' beliefs from generic features, sharpen, and repeat."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
@@ -49,11 +50,14 @@ class Fit:
             rounds.append(Round(class_weights, weights, intercept))
             return intercept.addmm(inputs, weights)
 
-        scores = _iterate(rows, regress, constants)
+        scores, _ = _iterate(rows, regress, constants)
         return cls(ridge, rounds, constants), scores
 
-    def score(self, rows: Beliefs, is_new: Tensor) -> Tensor:
-        """[rows, classes]. The rows that `is_new` marks count as if they had been in the fit."""
+    def score(self, rows: Beliefs, is_new: Tensor) -> tuple[Tensor, Tensor]:
+        """Scores [rows, classes], and how clearly each row is in a cluster: its best fitted value.
+
+        The rows that `is_new` marks count as if they had been in the fit.
+        """
         inputs = self.ridge.embed(rows.features)
         gain = self.ridge.gain(inputs, is_new)
 
@@ -67,13 +71,15 @@ class Fit:
 
 def _iterate(
     rows: Beliefs, regress: Callable[[int, Tensor], Tensor], constants: Constants
-) -> Tensor:
-    floor = constants.floor + 1.15 / rows.evidence.shape[1]
-    logits = rows.evidence + constants.hint_weight * rows.hints
+) -> tuple[Tensor, Tensor]:
+    classes = rows.evidence.shape[1]
+    floor = constants.floor + 1.15 / classes
+    logits = rows.evidence + (0.6 + constants.hint_weight * math.log(classes)) * rows.hints
     for number in range(constants.rounds):
         # The clamp keeps denormal numbers, which are very slow, out of the matrix products.
         fitted = (
             regress(number, logits.softmax(1).clamp_min_(1e-12)).clamp_min_(0).add_(floor).log_()
         )
         logits = rows.evidence.add(fitted, alpha=constants.sharpness)
-    return constants.fit_weight * fitted + constants.evidence_weight * rows.evidence
+    membership = fitted.amax(1).exp() - floor
+    return constants.fit_weight * fitted + constants.evidence_weight * rows.evidence, membership
