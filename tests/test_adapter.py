@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import timm
 import torch
 
 import acclimate
-from tests.helpers import CLASSES, DEVICES, picture
+from tests.helpers import CLASSES, DEVICES, picture, saved
 
 
 def pictures(*seeds):
@@ -51,6 +52,15 @@ def test_one_image_or_many_in_any_form(adapter):
     assert [prediction.id for prediction in adapter.predict(iter(pictures(1, 2)))] == ids
     assert [prediction.id for prediction in adapter.predict(arrays[1])] == ids[1:]
     assert adapter.predict([]) == []
+    for whole in (io.BytesIO(saved(picture(2))), bytearray(saved(picture(2)))):
+        assert [prediction.id for prediction in adapter.predict(whole)] == ids[1:]
+
+
+def test_the_callers_torch_modes_do_not_reach_a_stream(adapter):
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        first = adapter.predict(pictures(*range(20)), stream="a")
+    assert first == adapter.predict(pictures(*range(20)), stream="b")
+    assert adapter.feedback({first[0].id: "cat"}, stream="a").labels == 1
 
 
 def test_streams_never_influence_each_other_and_forgetting_restores(adapter):

@@ -54,7 +54,8 @@ def test_a_frozen_camera_does_not_take_over_the_bank():
     answer(stream, varied, 20)
     frames = frames_of(encoded(1, seed=1), 2000)
     answer(stream, frames, 10)
-    assert len(set(varied.ids) & set(stream.bank.ids)) >= 160
+    # A quarter of the bank, one batch and the first frame.
+    assert len(set(frames.ids) & set(stream.bank.ids)) <= 50 + 10 + 1
     assert set(frames.ids[-20:]) <= set(stream.bank.ids)
 
 
@@ -78,3 +79,12 @@ def test_suggestions_cover_the_clusters_that_have_no_label():
     answer(stream, images)
     stream.bank.pin({images.ids[0]: 0, images.ids[1]: 1})
     assert sorted(row % 5 for row in suggest_rows(stream.bank, 3)) == [2, 3, 4]
+
+
+def test_an_old_image_posted_again_stays_long_enough_to_be_labelled():
+    stream, images = new_stream("source", capacity=100), encoded(130)
+    images.logits[:10] = 0
+    answer(stream, images.select(range(100)), 10)
+    answer(stream, images.select(range(10)))
+    answer(stream, images.select(range(100, 110)))
+    assert set(images.ids[:10]) <= set(stream.bank.ids)

@@ -85,6 +85,7 @@ def png_claiming(side):
         ("no/such/file.jpg", "No such file"),
         (np.zeros((8, 8, 3), np.float32), "uint8"),
         (np.zeros((3, 8, 8), np.uint8), "shape"),
+        (saved(picture().convert("F"), "TIFF"), "32-bit"),
         (42, "not int"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -93,7 +93,7 @@ def test_a_checkpoint_of_another_architecture_is_refused(tiny):
 def test_any_module_serves_and_is_left_unchanged(tiny, ending, precision, tolerance):
     torch.manual_seed(0)
     layers = [nn.Conv2d(3, 4, 8, 8), nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, 3)]
-    module, preprocessing = nn.Sequential(*layers, *ending), Preprocessing(size=(32, 32))
+    module, preprocessing = nn.Sequential(*layers, *ending), Preprocessing(size=32, mean=[0.5] * 3)
     adapter = acclimate.Adapter(
         module,
         labels=CLASSES,

@@ -114,3 +114,11 @@ def test_a_retry_stores_nothing_and_gets_the_same_answers(method):
     first, again = (answer(stream, encoded(20, seed=1)) for _ in range(2))
     assert len(stream.bank) == 320
     torch.testing.assert_close(first, again)
+
+
+@pytest.mark.parametrize("method", ["knn", "robust-knn", "consensus"])
+def test_a_labelled_image_is_answered_with_its_label(method):
+    stream, images = new_stream(method), encoded(300)
+    answer(stream, images)
+    stream.bank.pin({images.ids[0]: 3})
+    assert answer(stream, images.select([0])).tolist() == [[0, 0, 0, 1, 0]]

@@ -165,6 +165,7 @@ def test_an_unlabelled_folder_gives_load_figures(server, labelled_folder, tmp_pa
     [
         (["--url", "{url}/elsewhere"], "acclimate serve"),
         (["--url", "{url}", "--model", "resnet18"], "its own --model"),
+        (["--url", "127.0.0.1:99999"], "port"),
         (["--corrupt", "rain"], "gaussian_noise"),
         (["--rate", "2", "--concurrency", "2"], "not both"),
         (["--plot", "nowhere/plot.png"], "folder that exists"),

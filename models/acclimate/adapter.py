@@ -1,11 +1,14 @@
 """The library's front door: models and streams behind one object."""
 
+import contextlib
+import io
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import nn
 
@@ -82,7 +85,7 @@ class Adapter:
         prepared = self._prepare(images)
         if not prepared:
             return []
-        with self._lock:
+        with self._exclusively():
             batch = self.encoder.encode(prepared)
             return self.answer(batch, stream=stream, top_k=top_k, explain=explain)
 
@@ -90,7 +93,7 @@ class Adapter:
         """The second half of `predict`, for callers that encode several streams together."""
         options.check_count("top_k", top_k)
         _check_finite(batch)
-        with self._lock:
+        with self._exclusively():
             answers = self._open(stream).answer(batch, explain=explain)
         return build_predictions(batch, answers, self.labels, top_k)
 
@@ -102,7 +105,7 @@ class Adapter:
             id_: None if label is None else self.labels.index(label)
             for id_, label in labels.items()
         }
-        with self._lock:
+        with self._exclusively():
             self._find(stream).bank.pin(classes)
             return self.describe(stream)
 
@@ -111,13 +114,13 @@ class Adapter:
     ) -> list[str]:
         """The ids that are most worth labelling, best first."""
         options.check_count("count", count)
-        with self._lock:
+        with self._exclusively():
             bank = self._find(stream).bank
             return [bank.ids[row] for row in suggest_rows(bank, count)]
 
     def warm_up(self) -> None:
         """Answers a blank image on a stream that is not kept, so that the first call is fast."""
-        with self._lock:
+        with self._exclusively():
             batch = self.encoder.encode(self._prepare(Image.new("RGB", (64, 64), "grey")))
             _check_finite(batch)
             self._create("warm-up").answer(batch)
@@ -133,19 +136,27 @@ class Adapter:
         """Creates the stream if it is new, and changes the given settings. Keeps the bank."""
         if method is not None:
             options.check_choice("method", method, options.METHODS)
-        with self._lock:
+        with self._exclusively():
             opened = self._open(stream)
             if method is not None:
                 opened.use_method(method)
             return opened.describe()
 
     def forget(self, stream: str = options.STREAM) -> None:
-        with self._lock:
+        with self._exclusively():
             del self._streams[self._find(stream).name]
+
+    @contextlib.contextmanager
+    def _exclusively(self) -> Iterator[None]:
+        """A bank outlives a call, so the caller's torch modes must not reach its tensors."""
+        plain_precision = torch.autocast(self.encoder.device.type, enabled=False)
+        with self._lock, torch.inference_mode(False), torch.no_grad(), plain_precision:
+            yield
 
     def _prepare(self, images: ImageInput | Iterable[ImageInput]) -> list[PreparedImage]:
         is_array = isinstance(images, np.ndarray) and images.ndim < 4
-        is_one = is_array or isinstance(images, bytes | str | os.PathLike | Image.Image)
+        iterates_over_parts = isinstance(images, bytes | bytearray | str | io.IOBase | torch.Tensor)
+        is_one = is_array or iterates_over_parts or not isinstance(images, Iterable)
         batch = cast(Iterable[ImageInput], [images] if is_one else images)
         prepared, reasons = [], {}
         for position, image in enumerate(batch):

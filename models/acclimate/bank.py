@@ -35,6 +35,8 @@ class Bank:
     generic_features = Column()
     arrival = Column()
     """The `clock` when the row was stored."""
+    last_posted = Column()
+    """The `clock` when its image was last posted."""
     novelty = Column()
     """Cosine distance to the nearest earlier row."""
     is_echo = Column()
@@ -71,7 +73,11 @@ class Bank:
 
     def votes(self, rows: Tensor) -> Tensor:
         """Rows of any shape to their class probabilities: the feedback's, or else the source's."""
-        probabilities, labels = self.logits[rows].softmax(-1), self.label[rows][..., None]
+        return self.apply_labels(rows, self.logits[rows].softmax(-1))
+
+    def apply_labels(self, rows: Tensor, probabilities: Tensor) -> Tensor:
+        """Replaces the probabilities of the rows that have a label."""
+        labels = self.label[rows][..., None]
         classes = torch.arange(probabilities.shape[-1], device=rows.device)
         return torch.where(labels == UNLABELLED, probabilities, (classes == labels).float())
 
@@ -81,7 +87,9 @@ class Bank:
         if new:
             kept = [self._rows[id_] for id_ in batch.ids if id_ in self._rows]
             self._store(batch.select(list(new.values())), kept)
-        return torch.tensor([self._rows[id_] for id_ in batch.ids], device=batch.logits.device)
+        rows = torch.tensor([self._rows[id_] for id_ in batch.ids], device=batch.logits.device)
+        self.last_posted[rows] = self.clock
+        return rows
 
     def note_answers(self, rows: Tensor, answers: Tensor) -> None:
         self.confidence[rows], self.answer[rows] = answers.max(1)
@@ -120,6 +128,7 @@ class Bank:
             "source_features": batch.source_features.half(),
             "generic_features": batch.generic_features,
             "arrival": self.clock + torch.arange(len(batch), device=answer.device),
+            "last_posted": torch.zeros_like(answer),
             "novelty": self._measure_novelty(batch.generic_features),
             "is_echo": torch.zeros_like(answer, dtype=torch.bool),
             "answer": answer,

@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -12,7 +12,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from acclimate.errors import ImageError, first_line
 
-ImageInput: TypeAlias = bytes | str | os.PathLike[str] | Image.Image | npt.NDArray[np.uint8]
+ImageInput: TypeAlias = (
+    bytes | bytearray | BinaryIO | str | os.PathLike[str] | Image.Image | npt.NDArray[np.uint8]
+)
 
 MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
@@ -54,7 +56,9 @@ def _open(image: ImageInput, min_side: int | None) -> Image.Image:
         return Image.fromarray(image)
     if isinstance(image, str | os.PathLike):
         image = Path(image).read_bytes()
-    if not isinstance(image, bytes):
+    elif isinstance(image, io.IOBase):
+        image = image.read()
+    if not isinstance(image, bytes | bytearray):
         raise ImageError(f"expected a path, bytes, PIL image or array, not {type(image).__name__}")
     if not image:
         raise ImageError("the file is empty")
@@ -66,7 +70,7 @@ def _open(image: ImageInput, min_side: int | None) -> Image.Image:
     return opened
 
 
-def _formats_for(data: bytes) -> tuple[str, ...]:
+def _formats_for(data: bytes | bytearray) -> tuple[str, ...]:
     if data[4:8] != b"ftyp":
         return FORMATS
     # Imported late, so that the library runs with only torch and timm installed.
@@ -80,9 +84,11 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if 0 in image.size:
         raise ImageError("the image has no pixels")
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):
+    if image.mode in ("I", "F"):
+        raise ImageError("32-bit pixels have no fixed range: save the image with 8 or 16 bits")
+    if image.mode.startswith("I;16"):
         # Pillow's own conversion clips 16-bit grey to white.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -38,8 +38,6 @@ def check_count(setting: str, value: int) -> int:
 
 
 def check_stream_name(name: str) -> str:
-    if not 1 <= len(name) <= MAX_STREAM_NAME or not name.isprintable():
-        raise SettingError(
-            f"A stream's name must have 1 to {MAX_STREAM_NAME} printable characters."
-        )
+    if not (isinstance(name, str) and name.isprintable() and 1 <= len(name) <= MAX_STREAM_NAME):
+        raise SettingError(f"A stream's name must be 1 to {MAX_STREAM_NAME} printable characters.")
     return name

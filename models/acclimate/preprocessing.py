@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 import torch
 from PIL import Image
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, create_transform
@@ -27,6 +28,12 @@ class Preprocessing:
     crop_pct: float = 0.875
     crop_mode: str = "center"
     interpolation: str = "bilinear"
+
+    def __post_init__(self) -> None:
+        # Lists and a lone side are what people write, and a key must be hashable.
+        object.__setattr__(self, "size", tuple(np.broadcast_to(self.size, 2).tolist()))
+        object.__setattr__(self, "mean", tuple(map(float, self.mean)))
+        object.__setattr__(self, "std", tuple(map(float, self.std)))
 
     @classmethod
     def from_timm(cls, config: Mapping[str, Any]) -> Self:

@@ -25,15 +25,15 @@ def limit_labels(capacity: int) -> int:
 
 def choose_evicted(bank: "Bank", count: int, protected: Tensor) -> Tensor:
     """The `count` rows that are worth least. `protected` is a mask of rows that must stay."""
-    newest_first = bank.arrival.argsort(descending=True)
+    latest_first = bank.last_posted.argsort(descending=True, stable=True)
     youth = torch.empty_like(bank.confidence)
-    youth[newest_first] = torch.linspace(1, 0, len(bank), device=youth.device)
+    youth[latest_first] = torch.linspace(1, 0, len(bank), device=youth.device)
 
     recent = torch.zeros_like(protected)
     # The rows about to come are recent too.
     recent[bank.newest(limit_recent(bank.capacity))[count:]] = True
-    # The latest echoes stay a while, so that feedback can still name them.
-    recent[newest_first[bank.is_echo[newest_first]][: bank.capacity // 8]] = True
+    # Whatever was just posted stays a while, echo or repeat, so that feedback can name it.
+    recent[latest_first[: bank.capacity // 4]] = True
 
     remembered = ~(recent | bank.is_echo)
     worth = torch.where(recent, _RECENT + youth, _SPARE_ECHO + youth)

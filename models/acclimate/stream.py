@@ -36,11 +36,11 @@ class Stream:
         self.bank = Bank(bank_capacity)
         self._search = search
         self._images = self._changed = 0
-        self.use_method(method)
+        self._method, self._method_name = create_method(method, self.bank, search), method
 
     def use_method(self, name: str) -> None:
-        self._method = create_method(name, self.bank, self._search)
-        self._method_name = name
+        if name != self._method_name:
+            self._method, self._method_name = create_method(name, self.bank, self._search), name
 
     def describe(self) -> StreamInfo:
         sizes = len(self.bank), self.bank.capacity, self.bank.label_count

@@ -37,8 +37,8 @@ def install_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     async def refuse_invalid(_: Request, error: RequestValidationError) -> Response:
         detail = describe_problems(error.errors())
-        if isinstance(error.body, bytes):
-            detail = "Send the body as JSON, with the header `Content-Type: application/json`."
+        if isinstance(error.body, bytes) or error.errors()[0]["type"] == "json_invalid":
+            detail = "Send valid JSON, with the header `Content-Type: application/json`."
         return refuse(422, detail)
 
     @app.exception_handler(ClientDisconnect)

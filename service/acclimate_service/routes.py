@@ -104,7 +104,10 @@ async def describe_stream(name: str, pipeline: PipelineOfApp) -> StreamInfo:
 
 @api.put("/streams/{name:path}", tags=["streams"])
 async def configure_stream(
-    name: str, settings: schemas.StreamSettings, pipeline: PipelineOfApp
+    name: str,
+    settings: schemas.StreamSettings,
+    _: Annotated[schemas.NoQuery, Query()],
+    pipeline: PipelineOfApp,
 ) -> StreamInfo:
     """Creates the stream if it is new, and changes the given settings. Keeps the bank."""
     return await pipeline.call(partial(pipeline.adapter.configure, name, method=settings.method))

@@ -15,6 +15,10 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
+class NoQuery(_Strict):
+    pass
+
+
 class StreamQuery(_Strict):
     stream: str = Field(options.STREAM, description="Each stream adapts on its own.")
 
@@ -25,7 +29,7 @@ class PredictQuery(StreamQuery):
 
 
 class SuggestionsQuery(StreamQuery):
-    count: int = Field(options.SUGGESTIONS, ge=1, le=512)
+    count: int = Field(options.SUGGESTIONS, ge=1, le=256)
 
 
 class Suggestions(BaseModel):

@@ -13,6 +13,8 @@ from acclimate import ImageError
 from acclimate_service.errors import BadRequestError
 from acclimate_service.schemas import describe_problems
 
+# Well past the limit on images, whose refusal is the clearer one.
+_MOST_PARTS = 10_000
 _URL_SAFE_TO_STANDARD = str.maketrans("-_", "+/", " \t\r\n=")
 
 
@@ -64,7 +66,7 @@ async def read_uploads(request: Request) -> list[Upload]:
 
 async def _read_form(request: Request) -> list[Upload]:
     uploads = []
-    async with request.form() as form:
+    async with request.form(max_files=_MOST_PARTS) as form:
         for field, value in form.multi_items():
             if field != "images":
                 raise BadRequestError(

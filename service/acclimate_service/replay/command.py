@@ -32,7 +32,7 @@ class Outputs:
         if self.plot_path and self.plot_path.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise SettingError(f"Cannot draw to {self.plot_path}: end it in .png, .svg or .pdf.")
         for path in (self.json_path, self.plot_path):
-            if path and path != _STDOUT and not os.access(path.parent, os.W_OK):
+            if path and path != _STDOUT and not os.access(f"{path.parent}/.", os.W_OK):
                 raise SettingError(f"Cannot write {path}: choose a writable folder that exists.")
 
 

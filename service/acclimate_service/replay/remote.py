@@ -25,7 +25,7 @@ class RemoteTarget:
         try:
             self._client = httpx.AsyncClient(
                 base_url=self._url if "://" in url else f"http://{self._url}",
-                headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+                headers={b"Authorization": f"Bearer {api_key}".encode()} if api_key else None,
                 timeout=_TIMEOUT_SECONDS,
                 # A pool's limit would close the open loop. Idle connections are dropped before
                 # the server's five seconds, so that none closes under a request.
@@ -33,6 +33,8 @@ class RemoteTarget:
             )
         except httpx.InvalidURL as error:
             raise SettingError(f"{url} is not a URL: write it as http://host:8000.") from error
+        if (self._client.base_url.port or 0) > 65535:
+            raise SettingError(f"The port in {url} is too large: write it as http://host:8000.")
 
     async def read_labels(self) -> Labels:
         try:
