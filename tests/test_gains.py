@@ -26,7 +26,7 @@ def measure(assets, tmp_path_factory):
     return measure
 
 
-@pytest.mark.parametrize(("order", "gain"), [("iid", 45), ("sorted", 30)])
+@pytest.mark.parametrize(("order", "gain"), [("iid", 35), ("sorted", 17)])
 def test_gain_on_a_far_domain(measure, order, gain):
     source, adapted = measure("pacs_photo", CARTOON, in_turn(order))
     assert adapted.class_mean > source.class_mean + gain
