@@ -3,6 +3,7 @@
 import multiprocessing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -19,18 +20,20 @@ from benchmarks.results import Results
 from benchmarks.scoring import Setup
 from benchmarks.streams import Case
 
+_ONE_SEED_NOTE = "One seed."
 _DINOV2_B = "vit_base_patch14_dinov2.lvd142m"
 SOURCE, DEFAULT = Setup("source"), Setup("consensus")
+ONE_SEED = replace(DEFAULT, seeds=1)
 METHODS = {name: Setup(name) for name in ("source", "knn", "robust-knn", "lame", "consensus")}
 EXTRACTORS = {
-    "DINOv2-S": DEFAULT,
-    "DINOv2-B": Setup("consensus", generics=(_DINOV2_B,)),
-    "ResNet-50": Setup("consensus", generics=(MODEL,)),
-    "S + B": Setup("consensus", generics=(GENERIC, _DINOV2_B)),
+    "DINOv2-S": ONE_SEED,
+    "DINOv2-B": replace(ONE_SEED, generics=(_DINOV2_B,)),
+    "ResNet-50": replace(ONE_SEED, generics=(MODEL,)),
+    "S + B": replace(ONE_SEED, generics=(GENERIC, _DINOV2_B)),
 }
-USES = {
-    "batch 32": DEFAULT,
-    "batch 1": Setup("consensus", batch_size=1),
+BATCH_SIZES = {"batch 32": ONE_SEED, "batch 1": replace(ONE_SEED, batch_size=1)}
+FEEDBACK = {
+    "no labels": DEFAULT,
     "2% labelled": Setup("consensus", feedback=Feedback(feedback_share=0.02)),
     "a tenth of them wrong": Setup(
         "consensus", feedback=Feedback(feedback_share=0.02, wrong_share=0.1)
@@ -60,7 +63,11 @@ def _compare(
 def _losses(results: Results, checks: Iterable[tuple[str, Setup, Sequence[Case]]]) -> str:
     rows = []
     for title, setup, cases in checks:
-        pairs = zip(results.by_case(setup, cases), results.by_case(SOURCE, cases), strict=True)
+        pairs = zip(
+            results.by_case(setup, cases),
+            results.by_case(replace(SOURCE, seeds=setup.seeds), cases),
+            strict=True,
+        )
         gains = np.array(
             [(new.plain - old.plain, new.class_mean - old.class_mean) for new, old in pairs]
         )
@@ -98,23 +105,34 @@ def _write_sections(results: Results) -> Iterator[str]:
         [
             *((name, setup, both) for name, setup in METHODS.items() if setup != SOURCE),
             ("consensus, set aside", DEFAULT, held_out),
-            *((f"consensus, {name}", s, both) for name, s in EXTRACTORS.items() if s != DEFAULT),
+            *(
+                (f"consensus, {n}, one seed", EXTRACTORS[n], both)
+                for n in ("DINOv2-B", "ResNet-50")
+            ),
         ],
     )
-    yield "## Batch size and feedback"
-    yield _compare(results, USES, main)
+    yield "## Feedback"
+    yield _compare(results, FEEDBACK, main)
+    yield "## Batch size"
+    yield _ONE_SEED_NOTE
+    yield _compare(results, BATCH_SIZES, main)
     yield "## Expected calibration error"
     yield _compare(results, {"source": SOURCE, "consensus": DEFAULT}, main, "calibration_error")
     yield "## Expected calibration error, set aside"
     yield _compare(results, {"source": SOURCE, "consensus": DEFAULT}, held_out, "calibration_error")
     yield "## Generic extractors"
+    yield _ONE_SEED_NOTE
     yield _compare(results, EXTRACTORS, main)
     yield "## Memory: the last 500 of ten banks' worth of blurred images"
     yield _compare(results, {"source": SOURCE, "consensus": DEFAULT}, memory)
     yield "## Ablation"
+    yield _ONE_SEED_NOTE
     hard = [case for case in stress if case.group in ("single-class", "thin-classes")]
     rows = []
-    for name, setup in {"whole": DEFAULT, **{name: Setup(name) for name in ABLATIONS}}.items():
+    for name, setup in {
+        "whole": ONE_SEED,
+        **{name: Setup(name, seeds=1) for name in ABLATIONS},
+    }.items():
         groups = results.by_group(setup, hard) | results.by_group(setup, main)
         shown = (
             "mean",

@@ -1,4 +1,4 @@
-"""Scores every case under a setup, over three seeds, on all cores."""
+"""Scores every case under a setup, on all cores."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -14,8 +14,6 @@ from benchmarks.features import FeatureCache
 from benchmarks.scoring import Score, Setup, play, score
 from benchmarks.streams import Case, all_cases
 
-SEEDS = (0, 1, 2)
-
 
 def _average(scores: Iterable[Score]) -> Score:
     return Score(*np.mean([astuple(each) for each in scores], axis=0).tolist())
@@ -24,7 +22,7 @@ def _average(scores: Iterable[Score]) -> Score:
 def _score_case(cache: FeatureCache, setup: Setup, name: str) -> Score:
     # Cases hold closures, so they cross to a worker by name.
     case, scores = all_cases()[name], []
-    for seed in SEEDS:
+    for seed in range(setup.seeds):
         images, truth, scored = case.build(cache, setup.generics, seed)
         answers = play(images, truth, setup, bank_capacity=case.bank_capacity, seed=seed)
         scores.append(

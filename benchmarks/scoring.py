@@ -20,6 +20,7 @@ _CALIBRATION_BINS = 15
 class Setup:
     method: str
     batch_size: int = 32
+    seeds: int = 3
     feedback: Feedback = field(default_factory=Feedback)
     generics: tuple[str, ...] = (GENERIC,)
 

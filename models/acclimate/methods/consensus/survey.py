@@ -15,7 +15,8 @@ from acclimate.bank import UNLABELLED, Bank
 from acclimate.methods.consensus.constants import Constants
 from acclimate.search import Search
 
-_FEWEST_ROWS = 12
+# With fewer, chance alone can look like clusters.
+_FEWEST_ROWS = 56
 _NEIGHBOURS = 8
 _TAIL_ROWS = 256
 _FLATTEST_MARGIN = 0.5
@@ -57,7 +58,7 @@ def survey_rows(bank: Bank, rows: Tensor, search: Search, constants: Constants) 
 
     nearest = search(features, features, _NEIGHBOURS + 1)[1][:, 1:]
     # Among few rows, the farther neighbours are of other classes whatever the stream is like.
-    close = min(_NEIGHBOURS, max(3, len(rows) // 12))
+    close = min(_NEIGHBOURS, len(rows) // 12)
     classes, size = logits.shape[1], math.log(len(rows) / 100)
     spread, skew = _describe_cosines(features)
     top_share = (float(logits.softmax(1).mean(0).max()) * classes - 1) / (classes - 1)
