@@ -2,17 +2,27 @@ PYTHON ?= python3
 BIN := .venv/bin
 FAISS := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),gpu,cpu)
 
-.PHONY: serve test
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+REDIS := $(CURDIR)/.venv/redis
+
+.PHONY: serve test redis
 
 # Options go in ARGS, as in: make serve ARGS="--model resnet18.a1_in1k"
 serve: .venv/.serve
 	@$(BIN)/acclimate serve $(ARGS)
 
-test: .venv/.test
+test: .venv/.test redis
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest $(ARGS)
+	PATH="$$PATH:$(REDIS)/bin" $(BIN)/pytest $(ARGS)
+
+# The tests start their own server, so only the program is needed.
+redis: | $(BIN)/pip
+	@PATH="$$PATH:$(REDIS)/bin" command -v redis-server >/dev/null \
+	|| { command -v micromamba >/dev/null && micromamba create -y -p $(REDIS) -c conda-forge redis-server; } \
+	|| { command -v brew >/dev/null && brew install redis; } \
+	|| { $(SUDO) apt-get update && $(SUDO) apt-get install -y redis-server; }
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

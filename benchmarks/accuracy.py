@@ -19,6 +19,7 @@ from benchmarks.features import FeatureCache, assets_option, cache_option
 from benchmarks.results import Results
 from benchmarks.scoring import Setup
 from benchmarks.streams import Case
+from benchmarks.tables import format_table
 
 _ONE_SEED_NOTE = "One seed."
 _DINOV2_B = "vit_base_patch14_dinov2.lvd142m"
@@ -41,10 +42,6 @@ FEEDBACK = {
 }
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
-
-
 def _compare(
     results: Results,
     setups: Mapping[str, Setup],
@@ -57,7 +54,7 @@ def _compare(
         [group, *(f"{getattr(column[group], measure):.{digits}f}" for column in columns)]
         for group in columns[0]
     ]
-    return _table(["group", *setups], rows)
+    return format_table(["group", *setups], rows)
 
 
 def _losses(results: Results, checks: Iterable[tuple[str, Setup, Sequence[Case]]]) -> str:
@@ -76,7 +73,7 @@ def _losses(results: Results, checks: Iterable[tuple[str, Setup, Sequence[Case]]
         rows.append(
             [title, f"{lost.sum()} of {len(cases)}", *(f"{g:+.1f}" for g in gains.min(0)), worst]
         )
-    return _table(
+    return format_table(
         ["setup", "over 1 point under", "worst plain", "worst class-mean", "worst stream"], rows
     )
 
@@ -143,7 +140,7 @@ def _write_sections(results: Results) -> Iterator[str]:
             "thin-classes",
         )
         rows.append([name, *(f"{groups[group].class_mean:.1f}" for group in shown)])
-    yield _table(["consensus", "eleven groups", *shown[1:]], rows)
+    yield format_table(["consensus", "eleven groups", *shown[1:]], rows)
 
 
 def _draw(results: Results, path: Path) -> None:

@@ -14,15 +14,17 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from tqdm import tqdm
 
+from acclimate.devices import choose_device
 from acclimate.encoder import Encoded, join_features
-from acclimate.engine import Engine, choose_device, choose_precision
+from acclimate.engines.choice import choose_engine
 from acclimate.images import decode_image
 from acclimate.labels import Labels
 from acclimate.loading import Model, load_generic, load_source
+from acclimate_service.folders import scan_folder
 from acclimate_service.replay.corruptions import SEVERITY, corrupt
-from acclimate_service.replay.folders import scan_folder
 
 _IMAGES_A_STEP = 64
+_scan_folder = cache(scan_folder)
 
 assets_option = click.option(
     "--assets",
@@ -57,6 +59,7 @@ class FeatureCache:
     assets: Path
     """Holds `data/<set>/<domain>/<class>/*.jpg` and `models/<timm folder>`."""
     folder: Path
+    precision: str = "bf16"
 
     def encode(self, images: ImageSet, source: str, generics: Sequence[str]) -> Encoded:
         logits, features = self.outputs(images, source, generic=False)
@@ -68,32 +71,36 @@ class FeatureCache:
         )
 
     def truth(self, images: ImageSet, source: str) -> Tensor:
-        classes = _read_classes(self.assets / "data" / images.folder, self._locate(source))
+        classes = _read_classes(self.assets / "data" / images.folder, self.locate(source))
         return classes[:: images.stride].repeat_interleave(images.views)
 
     def outputs(self, images: ImageSet, name: str, *, generic: bool) -> list[Tensor]:
         role = "generic" if generic else "source"
         path = self.folder / f"{role}_{name}_{images.key}.pt"
         if not path.exists():
-            model = (load_generic if generic else load_source)(self._locate(name))
+            model = (load_generic if generic else load_source)(self.locate(name))
             self.folder.mkdir(parents=True, exist_ok=True)
             torch.save(self._run(model, images), path.with_suffix(".partial"))
             path.with_suffix(".partial").rename(path)
         outputs: list[Tensor] = torch.load(path)
         return outputs
 
-    def _locate(self, name: str) -> str:
+    def paths(self, images: ImageSet) -> Sequence[Path]:
+        return _scan_folder(self.assets / "data" / images.folder).paths[:: images.stride]
+
+    def view(self, images: ImageSet, position: int) -> Image.Image:
+        return _view(images, position, self.paths(images)[position // images.views])
+
+    def locate(self, name: str) -> str:
         folder = self.assets / "models" / name
         return str(folder) if folder.is_dir() else name
 
     def _run(self, model: Model, images: ImageSet) -> list[Tensor]:
-        device = choose_device("auto")
-        engine = Engine(model, device, choose_precision("auto", device))
-        paths = scan_folder(self.assets / "data" / images.folder).paths[:: images.stride]
-        views = list(enumerate(path for path in paths for _ in range(images.views)))
+        engine = choose_engine(model, choose_device("auto"), self.precision)
+        positions = torch.arange(len(self.paths(images)) * images.views)
         steps = []
-        for start in tqdm(range(0, len(views), _IMAGES_A_STEP), f"{model.name} on {images.key}"):
-            pictures = (_view(images, *view) for view in views[start : start + _IMAGES_A_STEP])
+        for part in tqdm(positions.split(_IMAGES_A_STEP), f"{model.name} on {images.key}"):
+            pictures = (self.view(images, position) for position in part.tolist())
             steps.append(engine.run(torch.stack(list(map(model.preprocessing.crop, pictures)))))
         return [torch.cat(outputs).cpu() for outputs in zip(*steps, strict=True)]
 

@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import click
 import torch
-from torch import Tensor
 from torch.nn.functional import normalize
 
 from acclimate import Adapter, options
@@ -20,31 +19,18 @@ from benchmarks.streams import BLURRED, NOISY, TRAIN, VAL, Case
 _BANKS = 10
 
 
-def _endless(images: Encoded, batch_size: int) -> Iterator[Encoded]:
+def vary_endlessly(images: Encoded, batch_size: int) -> Iterator[Encoded]:
     """Real features with fresh noise, so that no row is a repeat or an echo."""
     generator = torch.Generator().manual_seed(0)
     for start in range(0, 2**31, batch_size):
         picks = torch.randint(len(images), (batch_size,), generator=generator)
         batch = images.select(picks.tolist())
         noise = normalize(torch.randn(batch.generic_features.shape, generator=generator))
+        noise = noise.to(batch.generic_features.device)
         ids = [str(start + at) for at in range(batch_size)]
         yield replace(
             batch, ids=ids, generic_features=normalize(batch.generic_features + noise / 2)
         )
-
-
-def count_bytes(value: object, seen: set[int]) -> int:
-    """Of every tensor that `value` holds, however deep."""
-    if isinstance(value, Tensor):
-        storage = value.untyped_storage()
-        is_new = storage.data_ptr() not in seen
-        seen.add(storage.data_ptr())
-        return storage.nbytes() * is_new
-    if isinstance(value, dict | list):
-        parts = value.values() if isinstance(value, dict) else value
-        return sum(count_bytes(part, seen) for part in parts)
-    is_ours = is_dataclass(value) or type(value).__module__.startswith("acclimate")
-    return count_bytes(vars(value), seen) if is_ours else 0
 
 
 @click.command()
@@ -68,7 +54,7 @@ def main(assets: Path, cache: Path) -> None:
 
         capacity = options.BANK_CAPACITY
         stream = Stream("", method=options.METHOD, bank_capacity=capacity, search=search_torch)
-        batches, times = _endless(images, size), torch.zeros(_BANKS, capacity // size)
+        batches, times = vary_endlessly(images, size), torch.zeros(_BANKS, capacity // size)
         for step in range(times.numel()):
             batch, started = next(batches), time.perf_counter()
             stream.answer(batch)
@@ -76,7 +62,7 @@ def main(assets: Path, cache: Path) -> None:
         _, second, *_, last = (times.mean(1) / size).tolist()
         click.echo(
             f"| {size} | {forward:.1f} | {second:.2f} | {last:.2f} | {last / forward:.1%} "
-            f"| {times[-1].max():.0f} | {count_bytes(stream, set()) / 1e6:.0f} |"
+            f"| {times[-1].max():.0f} | {stream.count_bytes() / 1e6:.0f} |"
         )
 
 

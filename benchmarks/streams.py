@@ -7,6 +7,7 @@ from functools import cache
 from itertools import product
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from acclimate.encoder import Encoded
@@ -99,6 +100,11 @@ class Case:
     def name(self) -> str:
         sets = [f"{each.folder}+{each.corruption}".removesuffix("+none") for each in self.sets]
         return " ".join([self.group, self.model, ",".join(sets), self.variant]).strip()
+
+    def view(self, features: FeatureCache, id_: str) -> Image.Image:
+        """The picture behind an id of the stream."""
+        key, _, position = id_.rpartition("/")
+        return features.view(next(each for each in self.sets if each.key == key), int(position))
 
     def build(
         self, features: FeatureCache, generics: Sequence[str], seed: int

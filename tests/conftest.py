@@ -2,16 +2,31 @@ import os
 from pathlib import Path
 
 import pytest
-import timm
-import torch
 from hypothesis import settings
-from timm.models._hub import save_for_hf
 
 import acclimate
-from tests.helpers import CLASSES, picture, serving
+from benchmarks.harness import RedisServer, save_random_model, serving
+from tests.backends import Folder
+from tests.helpers import CLASSES, picture
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    """No test reads or leaves engines or streams in the user's own folders."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ACCLIMATE_CACHE", str(tmp_path_factory.mktemp("engines")))
+        patch.setenv("ACCLIMATE_STATE", "none")
+        yield
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def backend(request, tmp_path):
+    """A real store: `address` is for --state, and `broken()` makes it fail for a while."""
+    with {"sqlite": Folder, "redis": RedisServer}[request.param](tmp_path) as running:
+        yield running
 
 
 @pytest.fixture(scope="session")
@@ -27,17 +42,15 @@ def assets():
 def tiny(tmp_path_factory):
     """Adapter options for two small timm folders with random weights: nothing is downloaded."""
     root = tmp_path_factory.mktemp("models")
-    torch.manual_seed(0)
-    source = timm.create_model("test_resnet", num_classes=len(CLASSES))
-    generic = timm.create_model("test_vit")
-    save_for_hf(source, root / "source", {"label_names": CLASSES}, safe_serialization=True)
-    save_for_hf(generic, root / "generic", safe_serialization=True)
-    return {"model": str(root / "source"), "generic": str(root / "generic")}
+    return {
+        "model": save_random_model("test_resnet", root / "source", CLASSES),
+        "generic": save_random_model("test_vit", root / "generic"),
+    }
 
 
 @pytest.fixture(scope="session")
 def tiny_flags(tiny):
-    return ["--model", tiny["model"], "--generic", tiny["generic"]]
+    return ["--model", tiny["model"], "--generic", tiny["generic"], "--precision", "fp32"]
 
 
 @pytest.fixture
@@ -47,7 +60,7 @@ def adapter(tiny):
 
 @pytest.fixture(scope="session")
 def server(tiny_flags):
-    with serving(*tiny_flags, "--precision", "fp32") as client:
+    with serving(*tiny_flags) as client:
         yield client
 
 

@@ -2,22 +2,26 @@
 
 import io
 import os
-import re
+import struct
 import subprocess
-import sys
-from contextlib import contextmanager
+import zlib
+from dataclasses import replace
 
-import httpx
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from prometheus_client.parser import text_string_to_metric_families
+from torch import nn
 from torch.nn.functional import normalize
 
 from acclimate.encoder import Encoded
+from acclimate.learners import find_learner
+from acclimate.loading import load_source
+from acclimate.preprocessing import Preprocessing
 from acclimate.search import search_torch
 from acclimate.stream import Stream
+from acclimate.trainee import Trainee
+from benchmarks.harness import command
 
 CLASSES = ["cat", "Dog", "crème brûlée"]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -33,6 +37,16 @@ def saved(image, format="PNG", **options):
     buffer = io.BytesIO()
     image.save(buffer, format, **options)
     return buffer.getvalue()
+
+
+def png_claiming(side):
+    data = saved(picture())
+    header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+
+
+def pictures(*seeds):
+    return [picture(seed) for seed in seeds]
 
 
 def files(*seeds):
@@ -63,10 +77,6 @@ def answer(stream, images, batch_size=None):
     return torch.cat([stream.answer(images.select(at.tolist())).probabilities for at in batches])
 
 
-def command(*arguments):
-    return [sys.executable, "-m", "acclimate_service", *map(str, arguments)]
-
-
 def run(*arguments, env=None):
     return subprocess.run(
         command(*arguments),
@@ -77,29 +87,28 @@ def run(*arguments, env=None):
     )
 
 
-@contextmanager
-def serving(*arguments, env=None, program=None):
-    """A real server process on a free port. Yields a client; `client.banner` is what it printed."""
-    line = [*(program or command()), "serve", "--port", "0", *map(str, arguments)]
-    environment = os.environ | (env or {})
-    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, env=environment) as process:
-        try:
-            banner = ""
-            while "curl" not in banner:
-                printed = process.stdout.readline()
-                assert printed, f"the server exited with {process.wait()}"
-                banner += printed
-            with httpx.Client(base_url=re.search(r"http://\S+", banner)[0], timeout=300) as client:
-                client.banner = banner
-                yield client
-        finally:
-            process.terminate()
+def toy_module(classes=5):
+    """Small, with the same weights every time, and with BatchNorm1d, which fails on one image."""
+    module = nn.Sequential(
+        nn.Flatten(), nn.Linear(48, 24), nn.BatchNorm1d(24), nn.ReLU(), nn.Linear(24, classes)
+    )
+    for layer in (module[1], module[4]):
+        for parameter in layer.parameters():
+            parameter.data = (0.3 * torch.arange(parameter.numel()).square().sin()).view_as(
+                parameter
+            )
+    return module
 
 
-def read_metrics(client):
-    families = text_string_to_metric_families(client.get("/metrics").text)
-    return {
-        (sample.name, *(sample.labels[key] for key in sorted(sample.labels))): sample.value
-        for family in families
-        for sample in family.samples
-    }
+TOY_PREPROCESSING = Preprocessing(size=(4, 4))
+_toy_source = load_source(toy_module(), preprocessing=TOY_PREPROCESSING)
+
+
+def create_toy_learner(name):
+    return find_learner(name)(Trainee(_toy_source, torch.device("cpu"), bf16=False))
+
+
+def with_crops(images):
+    """Each crop is a picture of its image's generic features."""
+    crops = (128 + 400 * images.generic_features[:, :48]).clamp(0, 255).byte().view(-1, 3, 4, 4)
+    return replace(images, crops=crops.unbind())

@@ -8,11 +8,7 @@ import timm
 import torch
 
 import acclimate
-from tests.helpers import CLASSES, DEVICES, picture, saved
-
-
-def pictures(*seeds):
-    return [picture(seed) for seed in seeds]
+from tests.helpers import CLASSES, DEVICES, picture, pictures, saved
 
 
 def test_public_names_resolve():
@@ -23,12 +19,12 @@ def test_public_names_resolve():
 def test_the_library_needs_none_of_the_services_packages(tiny):
     program = (
         "import sys, acclimate, PIL.Image\n"
-        f"acclimate.Adapter(**{tiny}).predict(PIL.Image.new('RGB', (9, 9)))\n"
+        f"acclimate.Adapter(**{tiny}, precision='fp32').predict(PIL.Image.new('RGB', (9, 9)))\n"
         "print(*sys.modules)"
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "timm" in loaded
-    assert not loaded & {"fastapi", "pydantic", "redis", "faiss", "acclimate_service"}
+    assert not loaded & {"fastapi", "pydantic", "redis", "faiss", "openvino", "acclimate_service"}
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -87,13 +83,15 @@ def test_changing_the_method_keeps_the_bank(adapter):
 
 
 def test_several_extractors_weigh_the_same(tiny):
-    adapter = acclimate.Adapter(tiny["model"], generic=[tiny["generic"], tiny["model"]])
+    adapter = acclimate.Adapter(
+        tiny["model"], generic=[tiny["generic"], tiny["model"]], precision="fp32"
+    )
     features = adapter.encoder.encode([adapter.encoder.prepare(picture())]).generic_features
     assert features[0, :64].square().sum().item() == pytest.approx(0.5, abs=1e-4)
 
 
 def test_the_number_of_streams_is_bounded(tiny):
-    adapter = acclimate.Adapter(**tiny, max_streams=1)
+    adapter = acclimate.Adapter(**tiny, max_streams=1, precision="fp32")
     adapter.predict(picture(), stream="a")
     with pytest.raises(acclimate.TooManyStreamsError, match="limit of 1"):
         adapter.predict(picture(), stream="b")
@@ -103,6 +101,9 @@ def test_the_number_of_streams_is_bounded(tiny):
     "wrong",
     [
         {"method": "magic"},
+        {"learner": "magic"},
+        {"step_images": 1},
+        {"learning_rate": float("nan")},
         {"device": "cuda:99"},
         {"precision": "fp8"},
         {"search": "annoy"},

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import files, run, serving
+from benchmarks.harness import serving
+from tests.helpers import files, run
 
 
-@pytest.mark.parametrize("command", [[], ["serve"], ["replay"]])
+@pytest.mark.parametrize("command", [[], ["serve"], ["replay"], ["adapt"]])
 def test_help_does_not_import_torch(command):
     result = run(*command, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert "Usage: acclimate" in result.stdout
@@ -21,6 +22,7 @@ def test_help_does_not_import_torch(command):
     [
         (["--model", "resnet5O"], {}, "such as resnet50"),
         ([], {"ACCLIMATE_METHOD": "magic"}, "consensus"),
+        ([], {"ACCLIMATE_API_KEYS": "secret"}, "name:key"),
         (["--host", "0.0.0.0"], {}, "ACCLIMATE_API_KEY"),
     ],
 )

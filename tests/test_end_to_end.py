@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.helpers import run, serving
+from benchmarks.harness import serving
+from tests.helpers import run
 
 
 @pytest.mark.parametrize(

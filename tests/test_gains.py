@@ -15,7 +15,7 @@ DEFAULT = Setup("consensus")
 
 @pytest.fixture(scope="module")
 def measure(assets, tmp_path_factory):
-    features = FeatureCache(assets, tmp_path_factory.mktemp("features"))
+    features = FeatureCache(assets, tmp_path_factory.mktemp("features"), "auto")
 
     def measure(model, images, order=shuffled, setup=DEFAULT):
         case = Case("", model, [images], order)

@@ -1,6 +1,3 @@
-import struct
-import zlib
-
 import numpy as np
 import pillow_heif
 import pytest
@@ -8,7 +5,7 @@ from PIL import ExifTags, Image
 
 from acclimate import ImageError
 from acclimate.images import decode_image, identify_image
-from tests.helpers import picture, saved
+from tests.helpers import picture, png_claiming, saved
 
 TURN = Image.Transpose
 STORED_FOR_ORIENTATION = {
@@ -67,12 +64,6 @@ def test_a_large_jpeg_is_decoded_at_reduced_scale():
     assert decode_image(stored, min_side=400).size == (500, 400)
 
 
-def png_claiming(side):
-    data = saved(picture())
-    header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
-    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
-
-
 @pytest.mark.parametrize(
     ("bad", "cause"),
     [
@@ -101,3 +92,22 @@ def test_id_follows_the_pixels(tmp_path):
     ids = {identify_image(decode_image(form)) for form in forms}
     assert len(ids) == 1
     assert identify_image(picture(1)) not in ids
+
+
+def test_a_batch_of_mixed_kinds_gets_the_answers_of_plain_pictures(adapter):
+    pillow_heif.register_heif_opener()
+    grey = picture().convert("L")
+    kinds = [(picture().convert("CMYK"), "JPEG"), (grey, "JPEG"), (picture(), "HEIF")]
+    found = adapter.predict([saved(*kind, quality=95) for kind in kinds])
+    plain = adapter.predict([picture(), grey.convert("RGB"), picture()])
+    confidences = [[each.source.confidence for each in batch] for batch in (found, plain)]
+    assert confidences[0] == pytest.approx(confidences[1], abs=2e-3)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "WEBP", "TIFF", "AVIF", "HEIF"])
+def test_orientation_is_undone_once_in_every_format(format):
+    pillow_heif.register_heif_opener()
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    stored = saved(picture().transpose(TURN.ROTATE_90), format, exif=exif.tobytes())
+    assert distance(decode_image(stored), picture()) < 8

@@ -27,7 +27,7 @@ def test_preprocessing_equals_timms(name, size):
     config = timm.data.resolve_data_config(pretrained_cfg=timm.get_pretrained_cfg(name).to_dict())
     ours, image = Preprocessing.from_timm(config), picture(size=size)
     expected = timm.data.create_transform(**config)(image)
-    assert torch.equal(ours.normalise(ours.crop(image)[None])[0], expected)
+    assert torch.equal(ours.normaliser()(ours.crop(image)[None])[0], expected)
 
 
 def test_a_sliver_is_cropped_before_it_is_scaled():
@@ -105,7 +105,7 @@ def test_any_module_serves_and_is_left_unchanged(tiny, ending, precision, tolera
 
     assert module.training
     assert all(p.dtype == torch.float32 and p.requires_grad for p in module.parameters())
-    pixels = preprocessing.normalise(preprocessing.crop(picture())[None])
+    pixels = preprocessing.normaliser()(preprocessing.crop(picture())[None])
     expected = nn.Sequential(*layers).eval()(pixels).softmax(1)[0].tolist()
     assert prediction.source.confidence == pytest.approx(max(expected), abs=tolerance)
     batch = adapter.encoder.encode([adapter.encoder.prepare(picture())])

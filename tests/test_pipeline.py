@@ -1,4 +1,4 @@
-"""Batching and failure, with the model thread held still so that the order is certain."""
+"""Batching, order and failure, with the models held still so that the order is certain."""
 
 import asyncio
 import contextlib
@@ -8,60 +8,92 @@ import pytest
 from torch import nn
 
 import acclimate
+from acclimate.learners.bn import Bn
 from acclimate_service.errors import InferenceError, OverloadedError
 from acclimate_service.pipeline import Pipeline
-from tests.helpers import picture
+from tests.helpers import picture, pictures
 
 BLACK = picture().point(lambda _: 0)
+
+
+class Gate:
+    def __init__(self):
+        self.reached, self.opened = threading.Event(), threading.Event()
+
+    def pass_through(self):
+        self.reached.set()
+        assert self.opened.wait(60)
 
 
 class Fragile(nn.Module):
     """Fails on a black image, and on all images once `broken` is set."""
 
-    broken = False
+    broken, gate, seen = False, None, 0
 
     def __init__(self):
         super().__init__()
-        self.head = nn.Linear(3, 2)
+        self.norm, self.head = nn.BatchNorm1d(3), nn.Linear(3, 2)
 
     def forward(self, images):
+        Fragile.seen += len(images)
+        if Fragile.gate:
+            Fragile.gate.pass_through()
         if Fragile.broken or (images.amax((1, 2, 3)) < -1.5).any():
             raise RuntimeError("device lost")
-        return self.head(images.mean((2, 3)))
+        return self.head(self.norm(images.mean((2, 3))))
 
 
 @pytest.fixture
 def pipeline(tiny):
-    built = Pipeline(lambda: acclimate.Adapter(Fragile(), generic=tiny["generic"]), max_queue=4)
-    with contextlib.closing(built):
+    adapter = acclimate.Adapter(Fragile(), generic=tiny["generic"], precision="fp32")
+    with contextlib.closing(Pipeline(adapter, max_queue=8)) as built:
         yield built
+    Fragile.gate = None
 
 
-def send_together(pipeline, requests):
-    """Each request is a stream's name and its images."""
+def post(pipeline, stream, images):
+    return asyncio.create_task(pipeline.predict(images, stream=stream, top_k=1))
+
+
+def count(pipeline, name, **labels):
+    return pipeline.metrics.registry.get_sample_value(f"acclimate_{name}", labels) or 0
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def send_together(pipeline, requests, cancel=()):
+    """Each request is a stream's name and its images. One more image goes first, and is held."""
 
     async def send():
-        gate = threading.Event()
-        holding = asyncio.create_task(pipeline.call(lambda: gate.wait(60)))
-        tasks = [
-            asyncio.create_task(pipeline.predict(images, stream=stream, top_k=1))
-            for stream, images in requests
-        ]
-        decoded = ("acclimate_stage_seconds_count", {"stage": "decode"})
-        sample = pipeline.metrics.registry.get_sample_value
-        while (sample(*decoded) or 0) + sum(task.done() for task in tasks) < len(tasks):
-            await asyncio.sleep(0.005)
-        gate.set()
+        Fragile.gate, Fragile.seen = Gate(), -1
+        holding = post(pipeline, "holding", [picture(99)])
+        await until(Fragile.gate.reached.is_set)
+        tasks = [post(pipeline, *request) for request in requests]
+        await until(
+            lambda: (
+                count(pipeline, "stage_seconds_count", stage="decode")
+                > sum(not t.done() for t in tasks)
+            )
+        )
+        for at in cancel:
+            tasks[at].cancel()
+            await asyncio.wait([tasks[at]])
+        Fragile.gate.opened.set()
         await holding
+        pipeline.adapter.forget("holding")
         return await asyncio.gather(*tasks, return_exceptions=True)
 
     return asyncio.run(send())
 
 
 def test_waiting_requests_share_a_pass_and_keep_their_own_answers(pipeline):
-    requests = [("a", [picture(1), picture(2)]), ("b", [picture(3)]), ("a", [picture(4)])]
+    requests = [("a", pictures(1, 2)), ("b", pictures(3)), ("a", pictures(4))]
     results = send_together(pipeline, requests)
-    assert pipeline.metrics.registry.get_sample_value("acclimate_batch_size_count") == 1
+    assert count(pipeline, "batch_size_count") == 2
     for (_, images), result in zip(requests, results, strict=True):
         ids = [pipeline.adapter.encoder.prepare(image).id for image in images]
         assert [prediction.id for prediction in result] == ids
@@ -76,9 +108,14 @@ def test_one_failing_request_spares_the_others(pipeline):
 
 
 def test_a_full_queue_refuses_and_recovers(pipeline):
-    results = send_together(pipeline, [("a", [picture(seed)]) for seed in range(6)])
-    assert [type(result) for result in results] == [list] * 4 + [OverloadedError] * 2
+    results = send_together(pipeline, [("a", [picture(seed)]) for seed in range(9)])
+    assert [type(result) for result in results] == [list] * 7 + [OverloadedError] * 2
     assert len(asyncio.run(pipeline.predict([picture()], stream="a", top_k=1))) == 1
+
+
+def test_abandoned_work_never_reaches_the_model(pipeline):
+    send_together(pipeline, [("a", pictures(1, 2)), ("b", pictures(3))], cancel=[0])
+    assert (Fragile.seen, [stream.name for stream in pipeline.adapter.streams()]) == (1, ["b"])
 
 
 def test_a_lost_device_turns_unhealthy(pipeline, monkeypatch):
@@ -86,3 +123,30 @@ def test_a_lost_device_turns_unhealthy(pipeline, monkeypatch):
     with pytest.raises(InferenceError, match="device lost"):
         asyncio.run(pipeline.predict([picture()], stream="a", top_k=1))
     assert not pipeline.healthy
+
+
+def test_a_stuck_step_holds_up_its_own_stream_alone(pipeline, monkeypatch, caplog):
+    gate = Gate()
+
+    def step(learner, lesson):
+        gate.pass_through()
+        raise RuntimeError("late fault")
+
+    monkeypatch.setattr(Bn, "step", step)
+    pipeline.adapter.configure("pupil", learner="bn", step_images=3)
+
+    async def send():
+        timed_out = post(pipeline, "pupil", pictures(1, 2, 3))
+        await until(gate.reached.is_set)
+        timed_out.cancel()
+        await asyncio.wait([timed_out])
+        again = post(pipeline, "pupil", pictures(1, 2, 3, 4))
+        assert len(await post(pipeline, "other", pictures(5, 6, 7))) == 3
+        with pytest.raises(OverloadedError, match="learners"):
+            await post(pipeline, "pupil", pictures(8))
+        assert (again.done(), pipeline.adapter.describe("pupil").bank_size) == (False, 3)
+        gate.opened.set()
+        assert len(await again) == 4
+
+    asyncio.run(send())
+    assert "late fault" in caplog.text

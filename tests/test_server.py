@@ -2,7 +2,6 @@
 
 import base64
 import dataclasses
-import http.client
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +10,9 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from acclimate_service.limits import MAX_BODY_BYTES, MAX_IMAGES
-from tests.helpers import CLASSES, files, picture, read_metrics, saved, serving
+from acclimate_service.limits import MAX_IMAGES
+from benchmarks.harness import serving
+from tests.helpers import CLASSES, files, picture, saved
 
 PNG = saved(picture())
 TEXT = base64.b64encode(PNG).decode()
@@ -87,19 +87,6 @@ def test_a_bad_request_gets_a_short_reason(server, query, form, status, cause):
     assert len(response.content) < 400
 
 
-def test_a_huge_body_is_refused_before_it_is_sent(server):
-    connection = http.client.HTTPConnection(server.base_url.host, server.base_url.port)
-    connection.request("POST", "/predict", headers={"Content-Length": MAX_BODY_BYTES + 1})
-    with connection.getresponse() as response:
-        assert (response.status, b"256 MiB" in response.read()) == (413, True)
-    connection.close()
-
-
-def test_a_body_of_unannounced_size_is_bounded_too(server):
-    chunks = (bytes(2**20) for _ in range((MAX_BODY_BYTES >> 20) + 1))
-    assert server.post("/predict", content=chunks).status_code == 413
-
-
 def test_a_streams_life(server):
     name = "site 1/tür <b>"
     server.post("/predict", params={"stream": name}, files=files(1, 2))
@@ -147,7 +134,7 @@ def test_feedback_is_pinned_corrected_and_withdrawn(server):
 
 
 def test_concurrent_requests_are_batched_and_counted(server):
-    before = read_metrics(server)
+    before = server.read_metrics()
 
     def post(seed):
         url = f"{server.base_url}/predict?stream=busy-{seed % 2}"
@@ -156,7 +143,7 @@ def test_concurrent_requests_are_batched_and_counted(server):
     with ThreadPoolExecutor(16) as pool:
         answers = [reply["predictions"][0] for reply in pool.map(post, range(96))]
     server.post("/predict")
-    after = read_metrics(server)
+    after = server.read_metrics()
 
     def grown(name, *labels):
         key = (f"acclimate_{name}", *labels)
@@ -178,13 +165,16 @@ def test_names_and_paths_add_no_series(server):
         server.get(f"/nowhere/{number}")
         server.post(f"/predict?stream=s{number}", content=PNG)
         server.delete(f"/streams/s{number}")
-        return set(read_metrics(server))
+        return set(server.read_metrics())
 
     wander(0)
     assert wander(1) == wander(2)
 
 
-@pytest.mark.parametrize("header", [{"origin": "https://example.com"}, {"host": "example.com"}])
+@pytest.mark.parametrize(
+    "header",
+    [{"origin": "https://example.com"}, {"host": "example.com"}, {"sec-fetch-site": "cross-site"}],
+)
 def test_another_site_is_refused(server, header):
     assert server.post("/predict", content=PNG, headers=header).status_code == 403
 
@@ -195,6 +185,7 @@ def test_settings_and_the_key_come_from_the_environment(tiny):
         "GENERIC": tiny["generic"],
         "API_KEY": "k3y",
         "METHOD": "knn",
+        "PRECISION": "fp32",
     }
     with serving(env={f"ACCLIMATE_{name}": value for name, value in settings.items()}) as client:
         assert "k3y" not in client.banner

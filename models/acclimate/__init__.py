@@ -11,6 +11,7 @@ from acclimate.errors import (
     LabelError,
     ModelError,
     SettingError,
+    StateError,
     TooManyStreamsError,
     UnknownStreamError,
 )
@@ -34,6 +35,7 @@ __all__ = [
     "Prediction",
     "Preprocessing",
     "SettingError",
+    "StateError",
     "StreamInfo",
     "TooManyStreamsError",
     "UnknownStreamError",

@@ -1,11 +1,13 @@
 """The library's front door: models and streams behind one object."""
 
 import contextlib
+import copy
 import io
-import os
-import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -13,23 +15,21 @@ from PIL import Image
 from torch import nn
 
 from acclimate import options
-from acclimate.encoder import Encoded, Encoder, PreparedImage
-from acclimate.engine import choose_device, choose_precision
-from acclimate.errors import (
-    BadImagesError,
-    ImageError,
-    ModelError,
-    SettingError,
-    TooManyStreamsError,
-    UnknownStreamError,
-)
+from acclimate.devices import choose_device, trains_in_bf16
+from acclimate.encoder import Encoded, Encoder, PreparedImage, check_prepared
+from acclimate.errors import ModelError, SettingError
+from acclimate.export import export_model
 from acclimate.images import ImageInput
-from acclimate.loading import PathLike, load_generic, load_source
+from acclimate.learners import Learner, find_learner
+from acclimate.learning import LearningSettings
+from acclimate.loading import PathLike, load_generics, load_source
 from acclimate.predictions import Prediction, build_predictions
 from acclimate.preprocessing import Preprocessing
+from acclimate.registry import Registry, StreamKey
 from acclimate.search import choose_search
 from acclimate.stream import Stream, StreamInfo
 from acclimate.suggestions import suggest_rows
+from acclimate.trainee import Trainee
 
 
 class Adapter:
@@ -48,30 +48,46 @@ class Adapter:
         preprocessing: Preprocessing | None = None,
         generic: PathLike | Sequence[PathLike] = options.GENERIC,
         method: str = options.METHOD,
+        learner: str = options.NO_LEARNER,
+        guard: bool = True,
+        step_images: int = options.STEP_IMAGES,
+        learning_rate: float | None = None,
         bank_capacity: int = options.BANK_CAPACITY,
         max_streams: int = options.MAX_STREAMS,
+        stream_memory: int = options.STREAM_MEMORY_MB,
         search: str = "torch",
         device: str = "auto",
         precision: str = "auto",
     ) -> None:
         # Settings are checked first: a typo should not cost a download.
-        generics = [generic] if isinstance(generic, str | os.PathLike) else generic
-        if not generics:
+        if not generic:
             raise SettingError(f"Give at least one generic extractor, such as {options.GENERIC}.")
         self.method = options.check_choice("method", method, options.METHODS)
-        self._bank_capacity = options.check_count("bank_capacity", bank_capacity)
-        self._max_streams = options.check_count("max_streams", max_streams)
-        chosen_device = choose_device(device)
-        precision = choose_precision(precision, chosen_device)
-        self._search = choose_search(search, chosen_device)
-
-        source = load_source(
-            model, checkpoint=checkpoint, labels=labels, preprocessing=preprocessing
+        self.learning = LearningSettings(
+            learner=learner, guard=guard, step_images=step_images, learning_rate=learning_rate
         )
+        self._bank_capacity = options.check_count("bank_capacity", bank_capacity)
+        self.registry = Registry(
+            self._create,
+            options.check_count("max_streams", max_streams),
+            options.check_count("stream_memory", stream_memory),
+        )
+        options.check_choice("precision", precision, options.PRECISIONS)
+        chosen_device = choose_device(device)
+        self.search = choose_search(search, chosen_device)
+
+        with torch.inference_mode(False):
+            source = load_source(
+                model, checkpoint=checkpoint, labels=labels, preprocessing=preprocessing
+            )
+            self.encoder = Encoder(source, load_generics(generic), chosen_device, precision)
         self.labels = source.labels
-        self.encoder = Encoder(source, list(map(load_generic, generics)), chosen_device, precision)
-        self._streams: dict[str, Stream] = {}
-        self._lock = threading.RLock()
+        self.on_step: Callable[[str | None], object] = lambda harm: None
+        """Called after each step of any learner, with the reason if it was undone."""
+        self._owner = ""
+        self.decoders = ThreadPoolExecutor(torch.get_num_threads(), thread_name_prefix="decode")
+        # A learner that does not suit the model fails now, not at the first image.
+        self.registry.check_memory(self._create("").count_bytes())
 
     def predict(
         self,
@@ -85,16 +101,18 @@ class Adapter:
         prepared = self._prepare(images)
         if not prepared:
             return []
-        with self._exclusively():
+        with self._plain_modes():
             batch = self.encoder.encode(prepared)
-            return self.answer(batch, stream=stream, top_k=top_k, explain=explain)
+        return self.answer(batch, stream=stream, top_k=top_k, explain=explain)
 
     def answer(self, batch: Encoded, *, stream: str, top_k: int, explain: bool) -> list[Prediction]:
         """The second half of `predict`, for callers that encode several streams together."""
         options.check_count("top_k", top_k)
         _check_finite(batch)
-        with self._exclusively():
-            answers = self._open(stream).answer(batch, explain=explain)
+        with self._plain_modes(), self.registry.use(self.key(stream), create=True) as opened:
+            answers = opened.answer(batch, explain=explain)
+            for harm in opened.learning.take_outcomes() if opened.learning else ():
+                self.on_step(harm)
         return build_predictions(batch, answers, self.labels, top_k)
 
     def feedback(
@@ -105,52 +123,93 @@ class Adapter:
             id_: None if label is None else self.labels.index(label)
             for id_, label in labels.items()
         }
-        with self._exclusively():
-            self._find(stream).bank.pin(classes)
-            return self.describe(stream)
+        with self._plain_modes(), self.registry.change(self.key(stream)) as opened:
+            opened.bank.pin(classes)
+        return opened.describe()
 
     def suggest(
         self, count: int = options.SUGGESTIONS, *, stream: str = options.STREAM
     ) -> list[str]:
         """The ids that are most worth labelling, best first."""
         options.check_count("count", count)
-        with self._exclusively():
-            bank = self._find(stream).bank
-            return [bank.ids[row] for row in suggest_rows(bank, count)]
+        with self._plain_modes(), self.registry.use(self.key(stream)) as opened:
+            return [opened.bank.ids[row] for row in suggest_rows(opened.bank, count)]
 
     def warm_up(self) -> None:
         """Answers a blank image on a stream that is not kept, so that the first call is fast."""
-        with self._exclusively():
+        with self._plain_modes():
             batch = self.encoder.encode(self._prepare(Image.new("RGB", (64, 64), "grey")))
             _check_finite(batch)
-            self._create("warm-up").answer(batch)
+            Stream("", method=self.method, bank_capacity=1, search=self.search).answer(batch)
 
     def streams(self) -> list[StreamInfo]:
-        # No lock, so that monitoring never waits for a batch.
-        return [stream.describe() for stream in list(self._streams.values())]
+        return self.registry.describe_all(self._owner)
 
     def describe(self, stream: str = options.STREAM) -> StreamInfo:
-        return self._find(stream).describe()
+        return self.registry.describe(self.key(stream))
 
-    def configure(self, stream: str = options.STREAM, *, method: str | None = None) -> StreamInfo:
+    def configure(
+        self,
+        stream: str = options.STREAM,
+        *,
+        method: str | None = None,
+        learner: str | None = None,
+        guard: bool | None = None,
+        step_images: int | None = None,
+        learning_rate: float | None = None,
+    ) -> StreamInfo:
         """Creates the stream if it is new, and changes the given settings. Keeps the bank."""
         if method is not None:
             options.check_choice("method", method, options.METHODS)
-        with self._exclusively():
-            opened = self._open(stream)
-            if method is not None:
-                opened.use_method(method)
-            return opened.describe()
+        with self._plain_modes(), self.registry.change(self.key(stream), create=True) as opened:
+            now = opened.settings
+            if learner not in (None, now.learner):
+                # One learner's rate means nothing to another.
+                now = replace(now, learning_rate=None)
+            given = {
+                "learner": learner,
+                "guard": guard,
+                "step_images": step_images,
+                "learning_rate": learning_rate,
+            }
+            changes: dict[str, Any] = {name: new for name, new in given.items() if new is not None}
+            opened.use_learner(replace(now, **changes), self.create_learner)
+            opened.use_method(method or opened.method)
+        return opened.describe()
+
+    def export(self, folder: PathLike, *, stream: str = options.STREAM) -> None:
+        """Writes the weights of the stream's learner as a new timm folder."""
+        with self._plain_modes(), self.registry.use(self.key(stream)) as opened:
+            if not opened.learning:
+                raise SettingError(
+                    f"The stream {stream!r} has no learner: set one, such as pstarc."
+                )
+            export_model(self.encoder.source, opened.learning.learner.trainee.network, Path(folder))
 
     def forget(self, stream: str = options.STREAM) -> None:
-        with self._exclusively():
-            del self._streams[self._find(stream).name]
+        with self._plain_modes():
+            self.registry.forget(self.key(stream))
+
+    def for_owner(self, owner: str) -> Self:
+        """The same models, with a set of streams that no other owner sees."""
+        view = copy.copy(self)
+        view._owner = owner
+        return view
+
+    def key(self, stream: str) -> StreamKey:
+        return StreamKey(self._owner, stream)
+
+    def create_learner(self, name: str) -> Learner:
+        encoder = self.encoder
+        bf16 = trains_in_bf16(encoder.device, encoder.precision)
+        with self._plain_modes():
+            return find_learner(name)(Trainee(encoder.source, encoder.device, bf16=bf16))
 
     @contextlib.contextmanager
-    def _exclusively(self) -> Iterator[None]:
+    def _plain_modes(self) -> Iterator[None]:
         """A bank outlives a call, so the caller's torch modes must not reach its tensors."""
         plain_precision = torch.autocast(self.encoder.device.type, enabled=False)
-        with self._lock, torch.inference_mode(False), torch.no_grad(), plain_precision:
+        with torch.inference_mode(False), torch.no_grad(), plain_precision:
             yield
 
     def _prepare(self, images: ImageInput | Iterable[ImageInput]) -> list[PreparedImage]:
@@ -158,40 +217,25 @@ class Adapter:
         iterates_over_parts = isinstance(images, bytes | bytearray | str | io.IOBase | torch.Tensor)
         is_one = is_array or iterates_over_parts or not isinstance(images, Iterable)
         batch = cast(Iterable[ImageInput], [images] if is_one else images)
-        prepared, reasons = [], {}
-        for position, image in enumerate(batch):
-            try:
-                prepared.append(self.encoder.prepare(image))
-            except ImageError as error:
-                is_path = isinstance(image, str | os.PathLike)
-                reasons[position] = f"{image!s}: {error}" if is_path else str(error)
-        if reasons:
-            raise BadImagesError(reasons)
-        return prepared
-
-    def _find(self, name: str) -> Stream:
-        stream = self._streams.get(name)
-        if stream is None:
-            raise UnknownStreamError(f"There is no stream named {name[:200]!r}.")
-        return stream
-
-    def _open(self, name: str) -> Stream:
-        if name not in self._streams:
-            options.check_stream_name(name)
-            if len(self._streams) >= self._max_streams:
-                raise TooManyStreamsError(
-                    f"The limit of {self._max_streams} streams is reached: "
-                    "forget one, or raise max_streams."
-                )
-            self._streams[name] = self._create(name)
-        return self._streams[name]
+        if isinstance(batch, list | tuple | np.ndarray) and not any(map(_is_shared, batch)):
+            results = list(self.decoders.map(self.encoder.try_prepare, batch))
+        else:
+            results = list(map(self.encoder.try_prepare, batch))
+        return check_prepared(results)
 
     def _create(self, name: str) -> Stream:
-        return Stream(
-            name, method=self.method, bank_capacity=self._bank_capacity, search=self._search
+        stream = Stream(
+            name, method=self.method, bank_capacity=self._bank_capacity, search=self.search
         )
+        stream.use_learner(self.learning, self.create_learner)
+        return stream
 
 
 def _check_finite(batch: Encoded) -> None:
     if batch.logits.softmax(1).isnan().any():
         raise ModelError("The model's output is not finite: check its weights, or use fp32.")
+
+
+def _is_shared(image: ImageInput) -> bool:
+    """An open file is read in turn. So is an iterator, which may reuse one buffer."""
+    return isinstance(image, io.IOBase) or getattr(image, "fp", None) is not None

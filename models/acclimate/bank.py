@@ -1,9 +1,10 @@
 """A stream's bounded memory: features and source outputs, no pixels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from acclimate.encoder import Encoded
 from acclimate.errors import FeedbackError
@@ -14,13 +15,17 @@ UNLABELLED = -1
 # A row nearer to an earlier one than this share of the mean distance between rows is an echo.
 _ECHO_DISTANCE = 0.15
 _LOWEST_LOGIT = -80.0
+_LEARNED = {"logits": "learned_logits", "source_features": "learned_features"}
 
 
 class Column:
     """One tensor of the bank, read as far as its rows are in use."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
+    def __init__(self, name: str = "") -> None:
         self._name = name
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = self._name or name
 
     def __get__(self, bank: "Bank", owner: type) -> Tensor:
         return bank.columns[self._name][: len(bank)]
@@ -57,10 +62,16 @@ class Bank:
         """Counts the rows ever stored."""
         self.label_count = 0
         self.label_revision = 0
+        self.written_rows: set[int] = set()
+        """Those whose logits or features have changed since a store last looked."""
         self._rows: dict[str, int] = {}
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def is_labelled(self) -> Tensor:
+        return self.label != UNLABELLED
 
     @property
     def largest_batch(self) -> int:
@@ -87,9 +98,12 @@ class Bank:
         if new:
             kept = [self._rows[id_] for id_ in batch.ids if id_ in self._rows]
             self._store(batch.select(list(new.values())), kept)
-        rows = torch.tensor([self._rows[id_] for id_ in batch.ids], device=batch.logits.device)
+        rows = self.find_rows(batch.ids)
         self.last_posted[rows] = self.clock
         return rows
+
+    def find_rows(self, ids: Sequence[str]) -> Tensor:
+        return self.arrival.new_tensor([self._rows[id_] for id_ in ids])
 
     def note_answers(self, rows: Tensor, answers: Tensor) -> None:
         self.confidence[rows], self.answer[rows] = answers.max(1)
@@ -111,20 +125,28 @@ class Bank:
         labels[[self._rows[id_] for id_ in classes]] = labels.new_tensor(
             [UNLABELLED if index is None else index for index in classes.values()]
         )
-        count = int((labels != UNLABELLED).sum())
-        if count > limit_labels(self.capacity):
+        if (labels != UNLABELLED).sum() > limit_labels(self.capacity):
             raise FeedbackError(
                 f"A stream holds at most {limit_labels(self.capacity)} labels: "
                 "withdraw some, or raise the bank's capacity."
             )
-        self.label[:] = labels
-        self.label_count = count
-        self.label_revision += 1
+        self.set_labels(labels)
+
+    def set_labels(self, labels: Tensor) -> None:
+        if not labels.equal(self.label):
+            self.label[:] = labels
+            self.label_count = int(self.is_labelled.sum())
+            self.label_revision += 1
+
+    def restore(self, ids: list[str], columns: dict[str, Tensor]) -> None:
+        self.ids, self.columns = ids, columns
+        self._rows = {id_: row for row, id_ in enumerate(ids)}
+        self.label_count = int(self.is_labelled.sum()) if ids else 0
 
     def _store(self, batch: Encoded, kept: list[int]) -> None:
         confidence, answer = batch.logits.softmax(1).max(1)
         values = {
-            "logits": (batch.logits - batch.logits.amax(1, keepdim=True)).clamp_min(_LOWEST_LOGIT),
+            "logits": _level(batch.logits),
             "source_features": batch.source_features.half(),
             "generic_features": batch.generic_features,
             "arrival": self.clock + torch.arange(len(batch), device=answer.device),
@@ -136,10 +158,13 @@ class Bank:
             "reliability": confidence,
             "label": torch.full_like(answer, UNLABELLED),
         }
+        if "learned_logits" in self.columns:
+            values |= {learned: values[frozen] for frozen, learned in _LEARNED.items()}
         rows = self._claim_rows(list(batch.ids), kept)
         for name, value in values.items():
             self.columns[name] = self.grow(self.columns.get(name, value[:0]))
             self.columns[name][rows] = value
+        self.written_rows.update(rows)
         self.clock += len(batch)
         self._mark_echoes()
 
@@ -170,7 +195,7 @@ class Bank:
         free = list(range(len(self), min(self.capacity, len(self) + len(ids))))
         evicted = []
         if len(ids) > len(free):
-            protected = self.label != UNLABELLED
+            protected = self.is_labelled
             protected[kept] = True
             evicted = choose_evicted(self, len(ids) - len(free), protected).tolist()
         for row in evicted:
@@ -179,3 +204,30 @@ class Bank:
         for id_, row in zip(ids, free + evicted, strict=True):
             self.ids[row], self._rows[id_] = id_, row
         return free + evicted
+
+
+class LearnedBank(Bank):
+    """The same bank, read with a learner's outputs in the place of the frozen model's."""
+
+    logits = Column(_LEARNED["logits"])
+    source_features = Column(_LEARNED["source_features"])
+
+    def __init__(self, bank: Bank) -> None:
+        self.__dict__ = bank.__dict__
+
+    def note_outputs(self, rows: Tensor, logits: Tensor, features: Tensor) -> None:
+        """A row that gets none, or none that are finite, keeps the frozen model's."""
+        if "learned_logits" not in self.columns:
+            self.columns |= {new: self.columns[old].clone() for old, new in _LEARNED.items()}
+        finite = (logits.sum(1) + features.sum(1)).isfinite()
+        self.logits[rows[finite]] = _level(logits[finite])
+        self.source_features[rows[finite]] = normalize(features[finite]).half()
+        self.written_rows.update(rows.tolist())
+
+    def forget_outputs(self) -> None:
+        kept = self.columns.keys() - _LEARNED.values()
+        self.columns = {name: column for name, column in self.columns.items() if name in kept}
+
+
+def _level(logits: Tensor) -> Tensor:
+    return (logits - logits.amax(1, keepdim=True)).clamp_min(_LOWEST_LOGIT)

@@ -40,7 +40,11 @@ class UnknownStreamError(AcclimateError):
 
 
 class TooManyStreamsError(AcclimateError):
-    """A new stream would pass the limit on their number."""
+    """A new stream would pass the limit on their number or their memory."""
+
+
+class StateError(AcclimateError):
+    """Stored state cannot be read or written."""
 
 
 def first_line(error: BaseException) -> str:

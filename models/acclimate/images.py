@@ -2,13 +2,14 @@
 
 import hashlib
 import io
+import math
 import os
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from acclimate.errors import ImageError, first_line
 
@@ -36,6 +37,14 @@ def decode_image(image: ImageInput, *, min_side: int | None = None) -> Image.Ima
         raise
     except Exception as error:  # On damaged files, Pillow's plugins raise nearly every type.
         raise ImageError(f"cannot be read ({first_line(error)})") from error
+
+
+def count_pixels(data: bytes) -> int:
+    """From the header alone. 0 for a file that `decode_image` refuses from its header."""
+    try:
+        return math.prod(_open(data, None).size)
+    except Exception:
+        return 0
 
 
 def identify_image(image: Image.Image) -> str:
@@ -83,7 +92,9 @@ def _formats_for(data: bytes | bytearray) -> tuple[str, ...]:
 def _to_rgb(image: Image.Image) -> Image.Image:
     if 0 in image.size:
         raise ImageError("the image has no pixels")
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
     if image.mode in ("I", "F"):
         raise ImageError("32-bit pixels have no fixed range: save the image with 8 or 16 bits")
     if image.mode.startswith("I;16"):

@@ -1,10 +1,13 @@
 """Loads the source model and the generic extractors, with their preprocessing and class names."""
 
 import copy
+import hashlib
+import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,7 +19,7 @@ from torch import nn
 
 from acclimate.errors import ModelError, first_line
 from acclimate.labels import Labels
-from acclimate.networks import Backbone, PlainClassifier, TimmClassifier
+from acclimate.networks import Backbone, Classifier, PlainClassifier, TimmClassifier
 from acclimate.preprocessing import Preprocessing
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -30,10 +33,25 @@ class Model:
     network: nn.Module
     preprocessing: Preprocessing
 
+    @property
+    def is_timm(self) -> bool:
+        return not isinstance(self.network, PlainClassifier)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Follows from the weights and the preprocessing, whatever name or file they came in."""
+        digest = hashlib.sha256(json.dumps(astuple(self.preprocessing)).encode())
+        for _, tensor in sorted(self.network.state_dict().items()):
+            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()[:32]
+
 
 @dataclass(frozen=True)
 class SourceModel(Model):
+    network: Classifier
     labels: Labels
+    width: int
+    """Of the features that the head takes."""
 
 
 def load_source(
@@ -58,10 +76,10 @@ def load_source(
         raise ModelError(f"{name} has no classification head: choose a classifier as the model.")
     network = TimmClassifier(module) if is_timm else PlainClassifier(module)
     preprocessing = preprocessing or (_read_preprocessing(module) if is_timm else Preprocessing())
-    class_count = _probe_classifier(name, network.eval(), preprocessing)
+    class_count, width = _probe_classifier(name, network.eval(), preprocessing)
 
     if labels is None:
-        known = _read_labels(module) if is_timm and not checkpoint else None
+        known = read_labels(module) if is_timm and not checkpoint else None
         names = known or Labels([str(index) for index in range(class_count)])
     elif isinstance(labels, str | os.PathLike):
         names = Labels.read(labels)
@@ -72,7 +90,11 @@ def load_source(
             f"{name} has {class_count} classes but {len(names)} labels were given: "
             "give one name for each class, in the order of the model's outputs."
         )
-    return SourceModel(name, network, preprocessing, names)
+    return SourceModel(name, network, preprocessing, names, width)
+
+
+def load_generics(models: PathLike | Sequence[PathLike]) -> list[Model]:
+    return list(map(load_generic, [models] if isinstance(models, str | os.PathLike) else models))
 
 
 def load_generic(model: PathLike) -> Model:
@@ -145,7 +167,7 @@ def _read_preprocessing(module: nn.Module) -> Preprocessing:
     return Preprocessing.from_timm(resolve_model_data_config(module))
 
 
-def _read_labels(module: Any) -> Labels | None:
+def read_labels(module: Any) -> Labels | None:
     config = module.pretrained_cfg
     names = config.get("label_names")
     if names and len(names) == module.num_classes:
@@ -164,12 +186,15 @@ def _read_labels(module: Any) -> Labels | None:
     )
 
 
-def _probe_classifier(name: str, network: nn.Module, preprocessing: Preprocessing) -> int:
-    """Runs the model once, to count its classes and to fail now if it cannot take its input."""
+def _probe_classifier(
+    name: str, network: nn.Module, preprocessing: Preprocessing
+) -> tuple[int, int]:
+    """Counts the model's classes and features, and fails now if it cannot take its input."""
     shape = (2, len(preprocessing.mean), *preprocessing.size)
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     try:
         with torch.no_grad():
-            outputs, _ = network(torch.randn(shape, generator=torch.Generator().manual_seed(0)))
+            outputs, features = network(noise)
     except (RuntimeError, AssertionError, TypeError, ValueError) as error:
         raise ModelError(
             f"{name} fails on a batch of shape {shape} ({first_line(error)}): "
@@ -180,4 +205,4 @@ def _probe_classifier(name: str, network: nn.Module, preprocessing: Preprocessin
     if isinstance(network, PlainClassifier):
         sums_to_one = torch.allclose(outputs.sum(1), torch.ones(2))
         network.ends_in_softmax = sums_to_one and bool((outputs >= 0).all())
-    return int(outputs.shape[1])
+    return outputs.shape[1], features.shape[1]

@@ -1,11 +1,11 @@
 """Gives every kind of classifier one output: its logits and the features that they came from."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from acclimate.errors import ModelError
+from acclimate.errors import ModelError, SettingError
 
 
 class TimmClassifier(nn.Module):
@@ -18,6 +18,11 @@ class TimmClassifier(nn.Module):
         features = self.model.forward_head(unpooled, pre_logits=True)
         return self.model.forward_head(unpooled), features.flatten(1)
 
+    def heads(self) -> list[nn.Module]:
+        """The layer that turns features into logits. A distilled model averages two."""
+        found = self.model.get_classifier()
+        return list(found) if isinstance(found, tuple) else [found]
+
 
 class PlainClassifier(nn.Module):
     """Any module. Its features are the input of the last linear layer to run, or its logits."""
@@ -27,6 +32,7 @@ class PlainClassifier(nn.Module):
         self.model = model
         self.ends_in_softmax = False
         self._head_input: Tensor | None = None
+        self._heads: list[nn.Module] = []
         for layer in model.modules():
             if isinstance(layer, nn.Linear):
                 layer.register_forward_pre_hook(self._keep_head_input)
@@ -39,11 +45,19 @@ class PlainClassifier(nn.Module):
             logits = logits.float().clamp_min(torch.finfo().tiny).log()
         features, self._head_input = self._head_input, None
         if features is None or len(features) != len(logits):
-            features = logits
+            features, self._heads = logits, []
         return logits, features.flatten(1)
 
-    def _keep_head_input(self, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        self._head_input = inputs[0]
+    def heads(self) -> list[nn.Module]:
+        if not self._heads:
+            raise SettingError("The module does not end in a linear layer, which pSTarC needs.")
+        return self._heads
+
+    def _keep_head_input(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self._head_input, self._heads = inputs[0], [layer]
+
+
+Classifier: TypeAlias = TimmClassifier | PlainClassifier
 
 
 class Backbone(nn.Module):

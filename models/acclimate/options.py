@@ -11,10 +11,11 @@ STREAM = "default"
 TOP_K = 5
 SUGGESTIONS = 10
 BANK_CAPACITY = 2048
-MAX_STREAMS = 1024
+MAX_STREAMS = 100_000
+STREAM_MEMORY_MB = 4096
 MAX_STREAM_NAME = 128
 
-PRECISIONS = ("auto", "fp32", "bf16")
+PRECISIONS = ("auto", "fp32", "bf16", "int8")
 SEARCHES = ("torch", "faiss")
 METHODS = {
     "source": "acclimate.methods.source:Source",
@@ -23,6 +24,15 @@ METHODS = {
     "lame": "acclimate.methods.lame:Lame",
     "consensus": "acclimate.methods.consensus:Consensus",
 }
+NO_LEARNER = "none"
+LEARNERS = {
+    "pstarc": "acclimate.learners.pstarc:Pstarc",
+    "bn": "acclimate.learners.bn:Bn",
+    "tent": "acclimate.learners.tent:Tent",
+    "roid": "acclimate.learners.roid:Roid",
+}
+STEP_IMAGES = 64
+MAX_STEP_IMAGES = 256
 
 
 def check_choice(setting: str, value: str, choices: Collection[str]) -> str:
@@ -35,6 +45,11 @@ def check_count(setting: str, value: int) -> int:
     if value < 1:
         raise SettingError(f"{setting} must be at least 1, not {value}.")
     return value
+
+
+def check_range(setting: str, value: float, lowest: float, highest: float) -> None:
+    if not lowest <= value <= highest:
+        raise SettingError(f"{setting} must be from {lowest:g} to {highest:g}, not {value}.")
 
 
 def check_stream_name(name: str) -> str:

@@ -1,7 +1,7 @@
 """A model's own way from a picture to its input tensor."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Self
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, create_transform
-from torch import Tensor
+from torch import Tensor, nn
 
 # Past this, scaling the short side up would make the long side huge, only to crop it away.
 _MAX_ASPECT_RATIO = 16
@@ -17,7 +17,7 @@ _MAX_ASPECT_RATIO = 16
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """timm's evaluation transform, in two halves: `crop` on the CPU, `normalise` on the device.
+    """timm's evaluation transform, in two halves: `crop`, then `normaliser`.
 
     The defaults are those of torchvision's ImageNet recipe.
     """
@@ -47,9 +47,14 @@ class Preprocessing:
             interpolation=config["interpolation"],
         )
 
+    def to_timm(self) -> dict[str, Any]:
+        config = asdict(self)
+        return {"input_size": (len(self.mean), *config.pop("size")), **config}
+
     @property
-    def scaled_side(self) -> int:
-        return int(max(self.size) / self.crop_pct)
+    def decoded_side(self) -> int:
+        """With twice the pixels needed, a reduced decode is as good as a full one."""
+        return 2 * int(max(self.size) / self.crop_pct)
 
     def crop(self, image: Image.Image) -> Tensor:
         """An RGB picture to uint8 [channels, height, width]."""
@@ -59,10 +64,9 @@ class Preprocessing:
             image = image.crop((left, top, image.width - left, image.height - top))
         return self._transform(image.convert("L") if len(self.mean) == 1 else image)
 
-    def normalise(self, crops: Tensor) -> Tensor:
-        """uint8 [batch, channels, height, width] to the model's float32 input."""
-        mean, std = torch.tensor([self.mean, self.std], device=crops.device)[..., None, None]
-        return crops.float().div_(255).sub_(mean).div_(std)
+    def normaliser(self) -> nn.Module:
+        """A layer from uint8 [batch, channels, height, width] to the model's float32 input."""
+        return _Normalise(self.mean, self.std)
 
     @cached_property
     def _transform(self) -> Callable[[Image.Image], Tensor]:
@@ -76,3 +80,13 @@ class Preprocessing:
             normalize=False,
         )
         return transform
+
+
+class _Normalise(nn.Module):
+    def __init__(self, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.tensor(mean)[:, None, None])
+        self.std = nn.Buffer(torch.tensor(std)[:, None, None])
+
+    def forward(self, crops: Tensor) -> Tensor:
+        return (crops.float() / 255 - self.mean) / self.std

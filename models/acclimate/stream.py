@@ -1,20 +1,26 @@
-"""One flow of related images, with its own bank and method."""
+"""One flow of related images, with its own bank, method and learner."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from acclimate.bank import Bank
+from acclimate import options
+from acclimate.bank import Bank, LearnedBank
 from acclimate.encoder import Encoded
-from acclimate.methods import create_method
+from acclimate.learning import CreateLearner, Learning, LearningSettings, Sighting
+from acclimate.methods import Method, create_method
 from acclimate.predictions import Answers, Neighbour
 from acclimate.search import Search
 
 # Bounds the memory that a method needs for one call.
-_LARGEST_STEP = 256
+_LARGEST_PART = 256
 _NEIGHBOURS_SHOWN = 10
+_SECOND_OPINION = "consensus"
+# The Python objects around the tensors.
+_BYTES_A_STREAM, _BYTES_AN_ID = 16_384, 200
 
 
 @dataclass(frozen=True)
@@ -28,23 +34,80 @@ class StreamInfo:
     images: int
     changed: int
     """Answers that differed from the source model's."""
+    learner: str
+    guard: bool
+    step_images: int
+    learning_rate: float | None
+    steps: int
+    rollbacks: int
+    learner_in_use: bool
+    """Whether the answers now come from the learner's weights."""
 
 
 class Stream:
     def __init__(self, name: str, *, method: str, bank_capacity: int, search: Search) -> None:
         self.name = name
         self.bank = Bank(bank_capacity)
+        self.method = method
+        self.settings = LearningSettings()
+        self.learning: Learning | None = None
+        self.images = self.changed = 0
+        self.methods: dict[tuple[str, bool], Method] = {}
+        """By name, and by whether it reads the learner's outputs."""
         self._search = search
-        self._images = self._changed = 0
-        self._method, self._method_name = create_method(method, self.bank, search), method
 
     def use_method(self, name: str) -> None:
-        if name != self._method_name:
-            self._method, self._method_name = create_method(name, self.bank, self._search), name
+        self.method = name
+        self._drop_unused_methods()
+
+    def use_learner(self, settings: LearningSettings, create: CreateLearner) -> None:
+        """Another learner starts from the source's weights. Other changes keep what was learned."""
+        if settings.learner != self.settings.learner:
+            is_off = settings.learner == options.NO_LEARNER
+            self.learning = None if is_off else Learning(create, settings)
+            LearnedBank(self.bank).forget_outputs()
+            self.methods = {key: each for key, each in self.methods.items() if not key[1]}
+        elif self.learning:
+            self.learning.settings = settings
+        self.settings = settings
+        self._drop_unused_methods()
+
+    def remember(self) -> Callable[[], None]:
+        """Returns a function that puts the labels and the settings back as they are now."""
+        attributes, columns = dict(vars(self)), dict(self.bank.columns)
+        labels = self.bank.label.clone() if self.bank else None
+
+        def undo() -> None:
+            vars(self).update(attributes)
+            self.bank.columns = columns
+            if self.learning:
+                self.learning.settings = self.settings
+            if labels is not None:
+                self.bank.set_labels(labels)
+
+        return undo
+
+    def count_bytes(self) -> int:
+        held = sum(column.nbytes for column in self.bank.columns.values())
+        held += sum(method.count_bytes() for method in self.methods.values())
+        held += self.learning.count_bytes() if self.learning else 0
+        return held + _BYTES_A_STREAM + _BYTES_AN_ID * len(self.bank)
 
     def describe(self) -> StreamInfo:
-        sizes = len(self.bank), self.bank.capacity, self.bank.label_count
-        return StreamInfo(self.name, self._method_name, *sizes, self._images, self._changed)
+        learning = self.learning
+        return StreamInfo(
+            name=self.name,
+            method=self.method,
+            bank_size=len(self.bank),
+            bank_capacity=self.bank.capacity,
+            labels=self.bank.label_count,
+            images=self.images,
+            changed=self.changed,
+            **vars(self.settings),
+            steps=learning.steps if learning else 0,
+            rollbacks=learning.rollbacks if learning else 0,
+            learner_in_use=bool(learning and learning.in_use),
+        )
 
     def answer(self, batch: Encoded, *, explain: bool = False) -> Answers:
         """Stores the batch, and answers it."""
@@ -54,21 +117,53 @@ class Stream:
         # An image with a non-finite feature is not stored, and keeps the source's answer.
         parts = torch.cat([answers, batch.source_features, batch.generic_features], dim=1)
         usable = parts.isfinite().all(1).nonzero().flatten().tolist()
-        step = min(_LARGEST_STEP, self.bank.largest_batch)
+        step = min(_LARGEST_PART, self.bank.largest_batch)
         for start in range(0, len(usable), step):
             positions = usable[start : start + step]
-            rows = self.bank.add(batch.select(positions))
-            answers[positions] = self._method.label(rows)
-            self.bank.note_answers(rows, answers[positions])
+            rows, method, answers[positions] = self._answer_part(batch.select(positions))
             if explain:
-                for position, found in zip(positions, self._explain(rows), strict=True):
+                for position, found in zip(positions, self._explain(method, rows), strict=True):
                     neighbours[position] = found
-        self._images += len(batch)
-        self._changed += int((answers.argmax(1) != source_classes).sum())
+        self.images += len(batch)
+        self.changed += int((answers.argmax(1) != source_classes).sum())
         return Answers(answers, neighbours)
 
-    def _explain(self, rows: Tensor) -> list[list[Neighbour]]:
-        say, found = self._method.explain(rows).topk(min(_NEIGHBOURS_SHOWN, len(self.bank)))
+    def find_method(self, name: str, *, learned: bool = False) -> Method:
+        if (name, learned) not in self.methods:
+            bank = LearnedBank(self.bank) if learned else self.bank
+            self.methods[name, learned] = create_method(name, bank, self._search)
+        return self.methods[name, learned]
+
+    def _answer_part(self, batch: Encoded) -> tuple[Tensor, Method, Tensor]:
+        clock, method = self.bank.clock, self.find_method(self.method)
+        rows = self.bank.add(batch)
+        answers = method.label(rows)
+        # The frozen model's, so that a learner has no say in which rows the bank keeps.
+        self.bank.note_answers(rows, answers)
+        if not self.learning:
+            return rows, method, answers
+        second = self.find_method(_SECOND_OPINION)
+        opinions = answers if second is method else second.label(rows)
+        fresh = set(rows[(self.bank.arrival[rows] >= clock) & ~self.bank.is_echo[rows]].tolist())
+        sightings = []
+        for at, row in enumerate(rows.tolist()):
+            frozen = batch.logits[at], batch.source_features[at]
+            # A copy, or one gathered crop would keep its whole batch in memory.
+            sightings.append(Sighting(batch.crops[at].clone(), *frozen, opinions[at], row in fresh))
+            fresh.discard(row)
+        outputs = self.learning.observe(sightings)
+        if not self.learning.in_use:
+            return rows, method, answers
+        LearnedBank(self.bank).note_outputs(rows, *outputs)
+        method = self.find_method(self.method, learned=True)
+        return rows, method, method.label(rows)
+
+    def _drop_unused_methods(self) -> None:
+        used = {self.method, _SECOND_OPINION} if self.learning else {self.method}
+        self.methods = {key: each for key, each in self.methods.items() if key[0] in used}
+
+    def _explain(self, method: Method, rows: Tensor) -> list[list[Neighbour]]:
+        say, found = method.explain(rows).topk(min(_NEIGHBOURS_SHOWN, len(self.bank)))
         return [
             [
                 Neighbour(self.bank.ids[row], weight)

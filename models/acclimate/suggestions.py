@@ -2,7 +2,7 @@
 
 import torch
 
-from acclimate.bank import UNLABELLED, Bank
+from acclimate.bank import Bank
 from acclimate.geometry import affinity, find_centre
 
 # The newest rows are the best guess at what comes next.
@@ -13,7 +13,7 @@ def suggest_rows(bank: Bank, count: int) -> list[int]:
     """Each pick is near the most doubtful recent rows that no label or earlier pick is near."""
     if not bank:
         return []
-    rows, labelled = bank.newest(max(_FEWEST_CANDIDATES, 4 * count)), bank.label != UNLABELLED
+    rows, labelled = bank.newest(max(_FEWEST_CANDIDATES, 4 * count)), bank.is_labelled
     features = bank.generic_features
     centre = find_centre(features[~bank.is_echo])
     reach = affinity(features[rows], features[rows], centre).square()

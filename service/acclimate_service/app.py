@@ -1,5 +1,6 @@
 """Assembles the ASGI application around a pipeline."""
 
+from collections.abc import Mapping
 from importlib.metadata import version
 
 from fastapi import FastAPI
@@ -8,14 +9,16 @@ from fastapi_offline import FastAPIOffline
 from acclimate_service import routes
 from acclimate_service.access import DOCS_ASSETS, CheckAccess
 from acclimate_service.body_limit import LimitBody
-from acclimate_service.metrics import CountRequests
+from acclimate_service.limits import Limits
+from acclimate_service.logs import LogRequests
 from acclimate_service.pipeline import Pipeline
 from acclimate_service.replies import install_error_handlers
 
 
 def create_app(
-    pipeline: Pipeline, *, api_key: str | None = None, loopback_only: bool = True
+    pipeline: Pipeline, *, owners: Mapping[str, str], loopback_only: bool, limits: Limits
 ) -> FastAPI:
+    """`owners` maps each API key to the name of the streams' owner; with none, access is open."""
     # The docs page loads nothing from another host.
     app = FastAPIOffline(
         title="acclimate",
@@ -29,7 +32,7 @@ def create_app(
     app.include_router(routes.api)
     app.include_router(routes.monitoring)
     install_error_handlers(app)
-    app.add_middleware(LimitBody)
-    app.add_middleware(CheckAccess, api_key=api_key, loopback_only=loopback_only)
-    app.add_middleware(CountRequests, metrics=pipeline.metrics)
+    app.add_middleware(LimitBody, allowed=limits)
+    app.add_middleware(CheckAccess, owners=owners, loopback_only=loopback_only)
+    app.add_middleware(LogRequests)
     return app

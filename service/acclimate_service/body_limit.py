@@ -1,32 +1,90 @@
-"""Bounds a request's body. Starlette's own limiter does not say what the limit is."""
+"""Bounds a request's body: its size, its time to arrive, and the bytes of all requests together."""
 
+import asyncio
+import re
+
+import numpy as np
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from acclimate_service.limits import MAX_BODY_BYTES
+from acclimate_service import limits
+from acclimate_service.limits import Limits
+
+_ALL_BUT_BRACKETS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
+
+
+def check_nesting(json_text: bytes) -> None:
+    brackets = np.frombuffer(_ALL_BUT_BRACKETS.sub(b"", json_text), np.uint8)
+    if (
+        np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0)
+        > limits.MAX_JSON_DEPTH
+    ):
+        raise HTTPException(
+            413, f"The JSON nests deeper than the limit of {limits.MAX_JSON_DEPTH}."
+        )
 
 
 class LimitBody:
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, allowed: Limits) -> None:
         self._app = app
+        self._limits = allowed
+        self._queued = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        announced, received = int(Headers(scope=scope).get("content-length", 0)), 0
+        has_images = scope["path"] == "/predict"
+        most_mb = self._limits.max_body_mb if has_images else limits.MAX_CONTROL_BODY_MB
+        announced = int(Headers(scope=scope).get("content-length", 0))
+        started = asyncio.get_running_loop().time()
+        received, reserved, is_whole, json_text = 0, 0, False, bytearray()
 
-        async def receive_within_limit() -> Message:
-            nonlocal received
-            _check_size(announced)
-            message = await receive()
-            received += len(message.get("body", b""))
-            _check_size(received)
+        def reserve(size: int) -> None:
+            nonlocal reserved
+            if size > most_mb << 20:
+                raise HTTPException(413, f"The body is over the limit of {most_mb} MiB.")
+            if has_images and size > reserved:
+                self._check_room(self._queued - reserved, size)
+                self._queued, reserved = self._queued - reserved + size, size
+
+        async def receive_within_limits() -> Message:
+            nonlocal received, is_whole
+            if is_whole:
+                return await receive()
+            reserve(announced)
+            message = await self._receive_in_time(receive, started, received)
+            chunk, is_whole = message.get("body", b""), not message.get("more_body")
+            reserve(received := received + len(chunk))
+            if not has_images:
+                json_text.extend(chunk)
+                if is_whole:
+                    check_nesting(bytes(json_text))
             return message
 
-        return await self._app(scope, receive_within_limit, send)
+        try:
+            return await self._app(scope, receive_within_limits, send)
+        finally:
+            self._queued -= reserved
 
+    def _check_room(self, others: int, size: int) -> None:
+        if others and others + size > self._limits.max_queued_mb << 20:
+            raise HTTPException(
+                429,
+                f"The limit of {self._limits.max_queued_mb} MiB of waiting requests is reached.",
+                {"Retry-After": str(limits.RETRY_AFTER_SECONDS)},
+            )
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
+    async def _receive_in_time(self, receive: Receive, started: float, received: int) -> Message:
+        seconds = self._limits.body_seconds
+        earned = started + limits.SECONDS_FOR_EACH_MB * received / 2**20
+        try:
+            async with asyncio.timeout_at(seconds + min(earned, asyncio.get_running_loop().time())):
+                return await receive()
+        except TimeoutError:
+            raise HTTPException(
+                408,
+                f"The body came too slowly: the limit is {seconds:g} s with no data, and in all "
+                f"{limits.SECONDS_FOR_EACH_MB} s more for each MiB.",
+                {"Connection": "close"},
+            ) from None

@@ -1,9 +1,10 @@
 """The `acclimate` command. Whatever is slow to import is imported inside a command."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,43 +12,62 @@ import click
 from click.core import ParameterSource
 
 from acclimate import AcclimateError, SettingError, options
+from acclimate.offline.schedule import RECIPES, VOTERS, Schedule
 from acclimate_service import limits
+from acclimate_service.limits import Limits
 
 if TYPE_CHECKING:
     from acclimate_service.replay.target import Target
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
+_SET_FOR_A_STREAM = ("method", "learner", "guard", "step_images", "learning_rate")
 _COUNT = click.IntRange(min=1)
+_RATE = click.FloatRange(0, min_open=True)
 _SHARE = click.FloatRange(0, 1)
 _OUTPUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 
 
 def _setting(flag: str, meaning: str, **details: Any) -> Decorator:
     """An option that can also be set in the environment."""
-    variable = "ACCLIMATE_" + flag.removeprefix("--").replace("-", "_").upper()
+    variable = "ACCLIMATE_" + flag.partition("/")[0].removeprefix("--").replace("-", "_").upper()
     return click.option(flag, envvar=variable, help=meaning, **details)
 
 
-_ADAPTER_SETTINGS = (
+def _together(*settings: Decorator) -> Decorator:
+    return lambda command: reduce(lambda inner, outer: outer(inner), reversed(settings), command)
+
+
+def _take(kind: Any, given: dict[str, Any]) -> Any:
+    """Builds a dataclass from the options of the same names, and removes them from `given`."""
+    return kind(**{field.name: given.pop(field.name) for field in dataclasses.fields(kind)})
+
+
+_model_settings = _together(
     _setting("--model", "A timm name, or a timm folder.", default=options.MODEL),
     _setting("--checkpoint", "Weights for the architecture in --model.", metavar="FILE"),
     _setting("--labels", "Class names, one a line.", metavar="FILE"),
     _setting("--generic", "A timm backbone; repeatable.", multiple=True, default=[options.GENERIC]),
-    _setting("--method", "", type=click.Choice(options.METHODS), default=options.METHOD),
-    _setting("--bank-capacity", "Rows a stream.", type=_COUNT, default=options.BANK_CAPACITY),
-    _setting("--max-streams", "", type=_COUNT, default=options.MAX_STREAMS),
-    _setting("--search", "Neighbour search.", type=click.Choice(options.SEARCHES), default="torch"),
     _setting("--device", "auto, cpu, cuda or cuda:N.", default="auto"),
     _setting("--precision", "", type=click.Choice(options.PRECISIONS), default="auto"),
 )
+_stream_settings = _together(
+    _setting("--method", "", type=click.Choice(options.METHODS), default=options.METHOD),
+    _setting(
+        "--learner",
+        "Trains a copy of the model for each stream.",
+        type=click.Choice([options.NO_LEARNER, *options.LEARNERS]),
+        default=options.NO_LEARNER,
+    ),
+    _setting("--guard/--no-guard", "Undo and withhold harmful steps.", default=True),
+    _setting("--step-images", "Images a learner's step.", default=options.STEP_IMAGES),
+    _setting("--learning-rate", "[default: the learner's own]", type=float),
+    _setting("--bank-capacity", "Rows a stream.", type=_COUNT, default=options.BANK_CAPACITY),
+    _setting("--max-streams", "", type=_COUNT, default=options.MAX_STREAMS),
+    _setting("--stream-memory", "MiB for all streams.", default=options.STREAM_MEMORY_MB),
+    _setting("--search", "Neighbour search.", type=click.Choice(options.SEARCHES), default="torch"),
+)
 _api_key = _setting("--api-key", "The bearer token. Prefer ACCLIMATE_API_KEY.", metavar="KEY")
-
-
-def _adapter_settings(command: Callable[..., None]) -> Callable[..., None]:
-    for setting in reversed(_ADAPTER_SETTINGS):
-        command = setting(command)
-    return command
 
 
 @click.group(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
@@ -57,28 +77,48 @@ def acclimate() -> None:
 
 
 @acclimate.command()
-@_adapter_settings
+@_model_settings
+@_stream_settings
 @_setting("--host", "", default="127.0.0.1")
 @_setting("--port", "0 takes a free one.", type=click.IntRange(0, 65535), default=8000)
 @_api_key
+@_setting("--api-keys", "Named keys, each with its own streams.", metavar="NAME:KEY,...")
 @_setting("--allow-open", "Serve beyond loopback with no API key.", is_flag=True)
-@_setting("--max-queue", "Waiting images, before 429.", type=_COUNT, default=limits.MAX_QUEUE)
 @_setting(
     "--state",
-    "Where streams are stored; with none they end with the process.",
-    type=click.Choice(["none"]),
-    default="none",
-    expose_value=False,
+    "Where streams are stored.  [default: your state folder]",
+    metavar="DIR|redis://...|none",
 )
-def serve(
-    host: str, port: int, api_key: str | None, allow_open: bool, max_queue: int, **adapter: Any
-) -> None:
+@_setting("--max-queue", "Waiting images, before 429.", type=_COUNT, default=Limits.max_queue)
+@_setting("--max-queued-mb", "Waiting MiB, before 429.", type=_COUNT, default=Limits.max_queued_mb)
+@_setting("--max-body-mb", "MiB a request.", type=_COUNT, default=Limits.max_body_mb)
+@_setting("--body-seconds", "Longest pause in a body.", type=_RATE, default=Limits.body_seconds)
+@_setting("--log-level", "", type=click.Choice(["debug", "info", "warning"]), default="info")
+def serve(**given: Any) -> None:
     """Serve a model over HTTP. Each option is also ACCLIMATE_<NAME> in the environment."""
-    from acclimate_service.serve import serve
+    from acclimate_service.serve import ServerSettings, serve
 
-    serve(
-        adapter, host=host, port=port, api_key=api_key, allow_open=allow_open, max_queue=max_queue
-    )
+    serve(_take(ServerSettings, given), _take(Limits, given), given)
+
+
+@acclimate.command()
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--out", required=True, type=click.Path(path_type=Path), help="A new timm folder.")
+@_model_settings
+@click.option("--recipe", type=click.Choice(RECIPES), default=Schedule.recipe)
+@click.option("--method", type=click.Choice(VOTERS), default=Schedule.method, help="Pseudolabels.")
+@click.option("--epochs", type=_COUNT, default=Schedule.epochs)
+@click.option("--batch-size", type=click.IntRange(min=2), default=Schedule.batch_size)
+@click.option("--learning-rate", type=_RATE, help="[default: 0.05 with BatchNorm, else 0.002]")
+@click.option("--seed", type=click.IntRange(min=0), default=Schedule.seed)
+def adapt(folder: Path, out: Path, **given: Any) -> None:
+    """Retrain a model on a folder of unlabelled images, and write it as a timm folder.
+
+    After an interruption, the same command carries on.
+    """
+    from acclimate_service.adapt import adapt
+
+    adapt(folder, out, _take(Schedule, given), given)
 
 
 @acclimate.command()
@@ -90,7 +130,8 @@ def serve(
 )
 @_setting("--url", "A running server. Without it, the models run in this process.")
 @_api_key
-@_adapter_settings
+@_model_settings
+@_stream_settings
 @click.option("--order", type=click.Choice(["iid", "sorted", "rsut"]), default="iid")
 @click.option(
     "--corrupt",
@@ -110,7 +151,7 @@ def serve(
 @click.option("--concurrency", type=_COUNT, help="Requests in flight.  [default: 1]")
 @click.option(
     "--rate",
-    type=click.FloatRange(0, min_open=True),
+    type=_RATE,
     help="Requests a second, sent whether or not earlier ones are answered.",
 )
 @click.option(
@@ -138,19 +179,16 @@ def replay(context: click.Context, /, url: str | None, api_key: str | None, **gi
     from acclimate_service.replay.plan import Scenario
     from acclimate_service.replay.remote import RemoteTarget
 
-    def take(kind: Any) -> Any:
-        return kind(**{field.name: given.pop(field.name) for field in dataclasses.fields(kind)})
-
+    take = partial(_take, given=given)
     run = partial(replay, take(Scenario), take(Load), take(Feedback), take(Outputs))
     if not url:
         run(partial(_load_local_target, given))
         return
     typed = [n for n in given if context.get_parameter_source(n) == ParameterSource.COMMANDLINE]
-    for name in set(typed) - {"method"}:
-        flag = "--" + name.replace("_", "-")
+    if fixed := [name for name in typed if name not in _SET_FOR_A_STREAM]:
+        flag = "--" + fixed[0].replace("_", "-")
         raise SettingError(f"The server at --url has its own {flag}: leave one of the two out.")
-    method = given["method"] if typed else None
-    run(partial(RemoteTarget, url, api_key=api_key, method=method))
+    run(partial(RemoteTarget, url, api_key=api_key, settings={name: given[name] for name in typed}))
 
 
 def _load_local_target(adapter_options: dict[str, Any]) -> "Target":
@@ -160,6 +198,8 @@ def _load_local_target(adapter_options: dict[str, Any]) -> "Target":
 
 
 def main() -> None:
+    # Read when torch first allocates. Page faults are otherwise half the time of a training step.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         acclimate(prog_name="acclimate")
     except AcclimateError as error:

@@ -1,5 +1,9 @@
 """The service's own errors, and the HTTP status that each error means."""
 
+from collections.abc import Mapping
+
+from starlette.responses import JSONResponse, Response
+
 from acclimate.errors import (
     AcclimateError,
     FeedbackError,
@@ -7,6 +11,7 @@ from acclimate.errors import (
     LabelError,
     ModelError,
     SettingError,
+    StateError,
     TooManyStreamsError,
     UnknownStreamError,
 )
@@ -40,4 +45,10 @@ STATUSES: dict[type[AcclimateError], int] = {
     OverloadedError: 429,
     ModelError: 500,
     InferenceError: 500,
+    StateError: 503,
 }
+
+
+def refuse(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+    # A detail may quote a client's text, in which JSON can put half a surrogate pair.
+    return JSONResponse({"detail": detail.encode(errors="replace").decode()}, status, headers)

@@ -1,6 +1,20 @@
 """What one request, and all of them together, may ask of the server."""
 
-MAX_BODY_BYTES = 256 * 2**20
+from dataclasses import dataclass
+
 MAX_IMAGES = 512
-MAX_QUEUE = 2048
+MAX_REQUEST_PIXELS = 4_000_000_000
+MAX_JSON_DEPTH = 16
+MAX_CONTROL_BODY_MB = 1
+SECONDS_FOR_EACH_MB = 10
 RETRY_AFTER_SECONDS = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Those that an operator can set."""
+
+    max_body_mb: int = 1024
+    max_queued_mb: int = 2048
+    max_queue: int = 1024
+    body_seconds: float = 30

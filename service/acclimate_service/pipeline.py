@@ -1,47 +1,48 @@
-"""The way of a request, whatever carried it: admit, decode, then hand to the model thread."""
+"""The way of a request, whatever carried it: admit, decode, encode, then label in its stream."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-import torch
-
-from acclimate import Adapter, BadImagesError, ImageError, Prediction
-from acclimate.encoder import PreparedImage
-from acclimate.images import ImageInput
-from acclimate_service.errors import OverloadedError, TooLargeError
-from acclimate_service.limits import MAX_IMAGES, MAX_QUEUE
+from acclimate import AcclimateError, Adapter, ImageError, Prediction
+from acclimate.encoder import Encoded, PreparedImage, check_prepared
+from acclimate.errors import first_line
+from acclimate.images import MAX_PIXELS, ImageInput, count_pixels
+from acclimate.options import NO_LEARNER
+from acclimate.registry import StreamKey
+from acclimate_service.errors import InferenceError, OverloadedError, TooLargeError
+from acclimate_service.lanes import Lane, Lanes
+from acclimate_service.limits import MAX_IMAGES, MAX_REQUEST_PIXELS, Limits
 from acclimate_service.metrics import Metrics
 from acclimate_service.scheduler import Scheduler
 
 T = TypeVar("T")
 
+logger = logging.getLogger(__name__)
+
 
 class Pipeline:
-    def __init__(self, load: Callable[[], Adapter], *, max_queue: int = MAX_QUEUE) -> None:
-        self.metrics = Metrics()
-        self._scheduler = Scheduler(load, self.metrics)
-        self.adapter = self._scheduler.adapter
-        self._decoders = ThreadPoolExecutor(torch.get_num_threads(), thread_name_prefix="decode")
-        self._max_queue = max_queue
-        self._admitted = 0
+    def __init__(self, adapter: Adapter, *, max_queue: int = Limits.max_queue) -> None:
+        adapter.warm_up()
+        self.adapter = adapter
+        self.healthy = True
+        self.metrics = Metrics(adapter)
         self.metrics.queue_depth.set_function(lambda: self._admitted)
-        self.metrics.streams.set_function(lambda: len(self.adapter.streams()))
-        self.metrics.bank_size.set_function(
-            lambda: sum(stream.bank_size for stream in self.adapter.streams())
-        )
+        self._scheduler = Scheduler(adapter.encoder, self.metrics)
+        self._lanes = Lanes()
+        self._max_queue = max_queue
+        self._admitted = self._admitted_to_learn = 0
 
-    @property
-    def healthy(self) -> bool:
-        return self._scheduler.healthy
-
-    def check_room(self, images: int) -> None:
+    def check_room(self, key: StreamKey, images: int) -> None:
         if images > MAX_IMAGES:
             raise TooLargeError(f"{images} images are over the limit of {MAX_IMAGES} a request.")
         if self._admitted and self._admitted + images > self._max_queue:
             raise OverloadedError(f"The queue's limit of {self._max_queue} images is reached.")
+        learning, share = self._admitted_to_learn, self._max_queue // 2
+        if learning and learning + images > share and self._learns(key):
+            raise OverloadedError(f"The limit of {share} images waiting for learners is reached.")
 
     async def predict(
         self,
@@ -50,42 +51,75 @@ class Pipeline:
         stream: str,
         top_k: int,
         explain: bool = False,
+        owner: str = "",
     ) -> list[Prediction]:
         """An item may be the error that reading it raised, to be reported with the others."""
-        self.check_room(len(images))
+        key = StreamKey(owner, stream)
+        self.check_room(key, len(images))
+        to_learn = len(images) * self._learns(key)
         self._admitted += len(images)
+        self._admitted_to_learn += to_learn
         try:
             with self.metrics.stage_seconds.labels("decode").time():
                 prepared = await self._decode(images)
-            answer = partial(self.adapter.answer, stream=stream, top_k=top_k, explain=explain)
-            predictions = await asyncio.wrap_future(self._scheduler.predict(prepared, answer))
+            batch = await asyncio.wrap_future(self._scheduler.encode(prepared))
+            self.healthy = True
+            answer = partial(self._answer, batch, key, top_k, explain)
+            return await self._lanes.run(key, partial(self._choose_lane, key), answer)
+        except AcclimateError:
+            raise
+        except Exception as error:
+            await asyncio.to_thread(self._check_health, error)
+            raise InferenceError(f"The models failed ({first_line(error)}).") from error
         finally:
             self._admitted -= len(images)
+            self._admitted_to_learn -= to_learn
+
+    async def call(self, key: StreamKey, function: Callable[[], T]) -> T:
+        """Changes to a stream go through here, so that they keep their place among its batches."""
+        return await self._lanes.run(key, lambda: "store", function)
+
+    def close(self) -> None:
+        self._scheduler.close()
+        self._lanes.close()
+
+    def _learns(self, key: StreamKey) -> bool:
+        stream = self.adapter.registry.streams.get(key)
+        return (stream.settings if stream else self.adapter.learning).learner != NO_LEARNER
+
+    def _choose_lane(self, key: StreamKey) -> Lane:
+        if self._learns(key):
+            return "learn"
+        return "label" if key in self.adapter.registry.streams else "store"
+
+    def _answer(
+        self, batch: Encoded, key: StreamKey, top_k: int, explain: bool
+    ) -> list[Prediction]:
+        adapter = self.adapter.for_owner(key.owner)
+        with self.metrics.stage_seconds.labels("label").time():
+            predictions = adapter.answer(batch, stream=key.name, top_k=top_k, explain=explain)
         self.metrics.count_answers(predictions)
         return predictions
 
-    async def call(self, function: Callable[[], T]) -> T:
-        """Changes to a stream go through here, so that they keep their place among its batches."""
-        return await asyncio.wrap_future(self._scheduler.call(function))
-
-    def close(self) -> None:
-        self._decoders.shutdown()
-        self._scheduler.close()
+    def _check_health(self, error: Exception) -> None:
+        """A request can be at fault. Only failing on a blank image too blames the device."""
+        logger.error("A request failed in the models.", exc_info=error)
+        try:
+            self.adapter.warm_up()
+        except Exception:
+            self.healthy = False
 
     async def _decode(self, images: Sequence[ImageInput | ImageError]) -> list[PreparedImage]:
-        loop = asyncio.get_running_loop()
-        results = await asyncio.gather(
-            *(loop.run_in_executor(self._decoders, self._prepare, image) for image in images)
-        )
-        reasons = {at: result for at, result in enumerate(results) if isinstance(result, str)}
-        if reasons:
-            raise BadImagesError(reasons)
-        return [result for result in results if isinstance(result, PreparedImage)]
+        if len(images) * MAX_PIXELS > MAX_REQUEST_PIXELS:
+            await asyncio.to_thread(_check_pixels, images)
+        decoders, prepare = self.adapter.decoders, self.adapter.encoder.try_prepare
+        decoding = [asyncio.wrap_future(decoders.submit(prepare, image)) for image in images]
+        return check_prepared(await asyncio.gather(*decoding))
 
-    def _prepare(self, image: ImageInput | ImageError) -> PreparedImage | str:
-        if isinstance(image, ImageError):
-            return str(image)
-        try:
-            return self.adapter.encoder.prepare(image)
-        except ImageError as error:
-            return str(error)
+
+def _check_pixels(images: Sequence[ImageInput | ImageError]) -> None:
+    pixels = sum(count_pixels(image) for image in images if isinstance(image, bytes))
+    if pixels > MAX_REQUEST_PIXELS:
+        raise TooLargeError(
+            f"{pixels:,} pixels are over the limit of {MAX_REQUEST_PIXELS:,} a request."
+        )

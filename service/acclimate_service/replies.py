@@ -1,6 +1,6 @@
 """Turns every refusal into one JSON shape: a `Problem`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from fastapi import FastAPI, Request
@@ -9,16 +9,12 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
 from acclimate import BadImagesError
-from acclimate_service.errors import STATUSES
+from acclimate_service.errors import STATUSES, refuse
 from acclimate_service.limits import RETRY_AFTER_SECONDS
 from acclimate_service.schemas import BadImage, Problem, describe_problems
 from acclimate_service.uploads import Upload
 
 _CLIENT_CLOSED_REQUEST = 499
-
-
-def refuse(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
-    return JSONResponse({"detail": detail}, status, headers)
 
 
 def refuse_images(error: BadImagesError, uploads: Sequence[Upload]) -> Response:
@@ -47,5 +43,5 @@ def install_error_handlers(app: FastAPI) -> None:
 
 
 async def _refuse_error(status: int, _: Request, error: Exception) -> Response:
-    headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if status == 429 else None
+    headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if status in (429, 503) else None
     return refuse(status, str(error), headers)

@@ -1,61 +1,46 @@
-"""The one thread that runs the models. It encodes whatever is waiting as one batch."""
+"""The one thread that runs the frozen models. It encodes whatever is waiting as one batch."""
 
-import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, TypeVar
+from itertools import accumulate, pairwise
 
-from acclimate import AcclimateError, Adapter, Prediction
-from acclimate.encoder import Encoded, PreparedImage
-from acclimate.errors import first_line
-from acclimate_service.errors import InferenceError
+import torch
+
+from acclimate.encoder import Encoded, Encoder, PreparedImage
 from acclimate_service.metrics import Metrics
 
-T = TypeVar("T")
-
-logger = logging.getLogger(__name__)
-
 # Requests are merged up to this many images. Past it, a CPU gains nothing and answers wait.
-_BATCH_LIMITS = {"cpu": 32, "cuda": 256}
+_BATCH_LIMITS = {"cpu": 16, "cuda": 256}
 
 
 @dataclass(frozen=True)
 class _Job:
-    """Images to encode, or none, and then what to do with them."""
-
     images: Sequence[PreparedImage]
-    finish: Callable[..., Any]
-    future: Future[Any] = field(default_factory=Future)
+    future: Future[Encoded] = field(default_factory=Future)
     queued_at: float = field(default_factory=time.perf_counter)
 
 
 class Scheduler:
-    def __init__(self, load: Callable[[], Adapter], metrics: Metrics) -> None:
-        """Returns once the models are loaded and warm."""
-        self.healthy = True
+    def __init__(self, encoder: Encoder, metrics: Metrics) -> None:
+        self._encoder = encoder
         self._metrics = metrics
         self._jobs: deque[_Job] = deque()
         self._changed = threading.Condition()
         self._closing = False
-        # A daemon, so that Ctrl-C ends a long download.
         self._thread = threading.Thread(target=self._work, name="models", daemon=True)
         self._thread.start()
-        self.adapter = self.call(load).result()
-        self.call(self.adapter.warm_up).result()
 
-    def call(self, function: Callable[[], T]) -> Future[T]:
-        """Runs a function between batches, after the work that came before it."""
-        return self._submit(_Job((), function))
-
-    def predict(
-        self, images: Sequence[PreparedImage], answer: Callable[[Encoded], list[Prediction]]
-    ) -> Future[list[Prediction]]:
-        return self._submit(_Job(images, answer))
+    def encode(self, images: Sequence[PreparedImage]) -> Future[Encoded]:
+        """Cancel the future, and the images never reach the models."""
+        job = _Job(images)
+        with self._changed:
+            self._jobs.append(job)
+            self._changed.notify()
+        return job.future
 
     def close(self) -> None:
         """Finishes what is queued."""
@@ -64,35 +49,23 @@ class Scheduler:
             self._changed.notify()
         self._thread.join()
 
-    def _submit(self, job: _Job) -> Future[Any]:
-        with self._changed:
-            self._jobs.append(job)
-            self._changed.notify()
-        return job.future
-
+    @torch.no_grad()
     def _work(self) -> None:
         while taken := self._take():
-            jobs = [job for job in taken if job.future.set_running_or_notify_cancel()]
-            if jobs and jobs[0].images:
+            if jobs := [job for job in taken if job.future.set_running_or_notify_cancel()]:
                 for job in jobs:
                     waited = time.perf_counter() - job.queued_at
                     self._metrics.stage_seconds.labels("queue").observe(waited)
                 self._run_batch(jobs)
-            elif jobs:
-                self._settle(jobs[0], jobs[0].finish)
 
     def _take(self) -> list[_Job]:
-        """One call, or a run of predictions. Nothing waits for company: batches form under load."""
+        """Nothing waits for company: batches form under load."""
         with self._changed:
             self._changed.wait_for(lambda: self._jobs or self._closing)
-            if not self._jobs:
-                return []
-            jobs = [self._jobs.popleft()]
-            if jobs[0].images:
-                room = _BATCH_LIMITS[self.adapter.encoder.device.type] - len(jobs[0].images)
-                while self._jobs and 0 < len(self._jobs[0].images) <= room:
-                    jobs.append(self._jobs.popleft())
-                    room -= len(jobs[-1].images)
+            jobs, room = list[_Job](), _BATCH_LIMITS[self._encoder.device.type]
+            while self._jobs and (not jobs or len(self._jobs[0].images) <= room):
+                jobs.append(self._jobs.popleft())
+                room -= len(jobs[-1].images)
             return jobs
 
     def _run_batch(self, jobs: Sequence[_Job]) -> None:
@@ -100,39 +73,16 @@ class Scheduler:
         self._metrics.batch_size.observe(len(images))
         try:
             with self._metrics.stage_seconds.labels("encode").time():
-                batch = self.adapter.encoder.encode(images)
+                batch = self._encoder.encode(images)
+                ends = list(accumulate(len(job.images) for job in jobs))
+                parts = [batch.slice(start, end) for start, end in pairwise([0, *ends])]
         except Exception as error:
             if len(jobs) == 1:
-                self._fail(jobs[0], error)
+                jobs[0].future.set_exception(error)
             else:
                 # One request must not fail the others.
                 for job in jobs:
                     self._run_batch([job])
             return
-        self.healthy = True
-        start = 0
-        for job in jobs:
-            part = batch.select(range(start, start + len(job.images)))
-            start += len(part)
-            with self._metrics.stage_seconds.labels("label").time():
-                self._settle(job, partial(job.finish, part))
-
-    def _settle(self, job: _Job, work: Callable[[], Any]) -> None:
-        try:
-            job.future.set_result(work())
-        except AcclimateError as error:
-            job.future.set_exception(error)
-        except Exception as error:
-            self._fail(job, error)
-
-    def _fail(self, job: _Job, error: Exception) -> None:
-        if job.images:
-            logger.error("A request failed in the models.", exc_info=error)
-            # A request can be at fault. Only failing on a blank image too blames the device.
-            try:
-                self.adapter.warm_up()
-            except Exception:
-                self.healthy = False
-        failure = InferenceError(f"The models failed ({first_line(error)}).")
-        failure.__cause__ = error
-        job.future.set_exception(failure)
+        for job, part in zip(jobs, parts, strict=True):
+            job.future.set_result(part)

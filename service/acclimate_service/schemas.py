@@ -3,7 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    field_validator,
+)
 
 from acclimate import Prediction, StreamInfo, options
 
@@ -64,6 +72,10 @@ class PredictReply(BaseModel):
 
 class StreamSettings(_Strict):
     method: str | None = Field(None, examples=list(options.METHODS))
+    learner: str | None = Field(None, examples=[options.NO_LEARNER, *options.LEARNERS])
+    guard: StrictBool | None = None
+    step_images: StrictInt | None = None
+    learning_rate: StrictFloat | None = None
 
 
 class StreamList(BaseModel):
@@ -74,8 +86,10 @@ class ModelInfo(BaseModel):
     model: str
     generic: list[str]
     method: str
+    learner: str
     device: str
     precision: str
+    engines: list[str] = Field(description="What runs the model, and then each extractor.")
     labels: Sequence[str]
     aliases: Sequence[Sequence[str]] = Field(description="Other names of each class, if known.")
 

@@ -1,55 +1,86 @@
 """Starts the server: takes the port, loads the models, says how to try it."""
 
 import contextlib
+import gc
 import ipaddress
+import signal
 import socket
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import click
 import uvicorn
 
 from acclimate import SettingError
+from acclimate_service.access import is_loopback, read_owners
+from acclimate_service.limits import Limits
+from acclimate_service.logs import log_as_json
+
+if TYPE_CHECKING:
+    from acclimate import Adapter
 
 
-def serve(
-    adapter_options: Mapping[str, Any],
-    *,
-    host: str,
-    port: int,
-    api_key: str | None,
-    allow_open: bool,
-    max_queue: int,
-) -> None:
-    # Taken first, so that a port in use does not cost a download.
-    with _bind(host, port) as listener:
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    host: str
+    port: int
+    api_key: str | None
+    api_keys: str | None
+    allow_open: bool
+    state: str | None
+    log_level: str
+
+
+def serve(settings: ServerSettings, limits: Limits, adapter_options: Mapping[str, Any]) -> None:
+    owners = read_owners(settings.api_key, settings.api_keys)
+    with contextlib.ExitStack() as stack:
+        # Taken first, so that a port in use does not cost a download.
+        listener = stack.enter_context(_bind(settings.host, settings.port))
         address, port = listener.getsockname()[:2]
-        loopback_only = ipaddress.ip_address(address).is_loopback
-        if not (loopback_only or api_key or allow_open):
+        if not (is_loopback(address) or owners or settings.allow_open):
             raise SettingError(
-                f"Anyone who can reach {host} could influence the answers: "
+                f"Anyone who can reach {settings.host} could influence the answers: "
                 "set ACCLIMATE_API_KEY, or pass --allow-open."
             )
-        click.echo(f"Loading {adapter_options['model']} ...", err=True)
+        log_as_json(settings.log_level)
+        click.echo(f"Loading {adapter_options['model']} ...")
         from acclimate import Adapter
         from acclimate_service.app import create_app
         from acclimate_service.pipeline import Pipeline
+        from acclimate_service.state import keep_streams
 
-        pipeline = Pipeline(lambda: Adapter(**adapter_options), max_queue=max_queue)
-        with contextlib.closing(pipeline):
-            app = create_app(pipeline, api_key=api_key, loopback_only=loopback_only)
-            server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False))
-            _listen(listener)
-            adapter, url = pipeline.adapter, _url(address, port)
-            key = ' -H "Authorization: Bearer $ACCLIMATE_API_KEY"' if api_key else ""
-            click.echo(
-                f"Serving {len(adapter.labels)} classes with {adapter.method}, "
-                f"on {adapter.encoder.device} in {adapter.encoder.precision}.\n"
-                f"Ready at {url} (API docs at {url}/docs). Try:\n\n"
-                f"  curl{key} -F images=@photo.jpg {url}/predict\n"
-            )
-            with contextlib.suppress(KeyboardInterrupt):
-                server.run([listener])
+        adapter = Adapter(**adapter_options)
+        keeper = stack.enter_context(keep_streams(adapter, settings.state))
+        pipeline = Pipeline(adapter, max_queue=limits.max_queue)
+        stack.callback(pipeline.close)
+        if keeper:
+            pipeline.metrics.watch_store(keeper)
+        app = create_app(pipeline, owners=owners, loopback_only=is_loopback(address), limits=limits)
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
+        # uvicorn raises a signal again once it has drained, and the streams are yet to be stored.
+        for stop in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(stop, server.handle_exit)
+        # What is loaded stays, and a collection that walked it would stall every request.
+        gc.freeze()
+        _listen(listener)
+        store = keeper.store if keeper else "memory alone"
+        click.echo(_write_banner(adapter, _url(address, port), store, has_keys=bool(owners)))
+        server.run([listener])
+
+
+def _write_banner(adapter: "Adapter", url: str, store: object, *, has_keys: bool) -> str:
+    encoder = adapter.encoder
+    pairs = zip(encoder.models, encoder.engines, strict=True)
+    engines = "".join(f"  {model.name} in {engine}\n" for model, engine in pairs)
+    key = ' -H "Authorization: Bearer $ACCLIMATE_API_KEY"' if has_keys else ""
+    return (
+        f"Serving {len(adapter.labels)} classes with {adapter.method} "
+        f"and learner {adapter.learning.learner}, on {encoder.device}:\n{engines}"
+        f"Streams are kept in {store}.\n"
+        f"Ready at {url} (API docs at {url}/docs). Try:\n\n"
+        f"  curl{key} -F images=@photo.jpg {url}/predict\n"
+    )
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -2,15 +2,20 @@
 
 import asyncio
 import base64
+import contextlib
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from acclimate import ImageError
-from acclimate_service.errors import BadRequestError
+from acclimate_service.body_limit import check_nesting
+from acclimate_service.errors import BadRequestError, TooLargeError
+from acclimate_service.limits import MAX_IMAGES
 from acclimate_service.schemas import describe_problems
 
 # Well past the limit on images, whose refusal is the clearer one.
@@ -22,6 +27,11 @@ _URL_SAFE_TO_STANDARD = str.maketrans("-_", "+/", " \t\r\n=")
 class Upload:
     content: bytes | ImageError
     filename: str | None = None
+
+
+class _InMemoryParser(MultiPartParser):
+    # The limit on queued bytes bounds the memory, and a full disk must not stop predictions.
+    spool_max_size = sys.maxsize
 
 
 class Base64Images(BaseModel):
@@ -66,7 +76,14 @@ async def read_uploads(request: Request) -> list[Upload]:
 
 async def _read_form(request: Request) -> list[Upload]:
     uploads = []
-    async with request.form(max_files=_MOST_PARTS) as form:
+    try:
+        form = await _InMemoryParser(
+            request.headers, request.stream(), max_files=_MOST_PARTS
+        ).parse()
+    except MultiPartException as error:
+        raise BadRequestError(f"The form cannot be read: {error.message}") from None
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(form.close)
         for field, value in form.multi_items():
             if field != "images":
                 raise BadRequestError(
@@ -81,6 +98,10 @@ async def _read_form(request: Request) -> list[Upload]:
 
 
 def _read_json(body: bytes) -> list[Upload]:
+    # Found before parsing, which is costly for such bodies. Base64 has no commas.
+    check_nesting(body[: 2**16])
+    if body.count(b",") > _MOST_PARTS:
+        raise TooLargeError(f"The JSON has more items than the limit of {MAX_IMAGES} images.")
     try:
         images = Base64Images.model_validate_json(body).images
     except ValidationError as error:

@@ -2,6 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
+from typing import Any
 
 from torch import Tensor
 
@@ -24,6 +25,18 @@ class Method(ABC):
     @abstractmethod
     def explain(self, rows: Tensor) -> Tensor:
         """For the batch just labelled, each bank row's say in each answer: [batch, rows], >= 0."""
+
+    def count_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.save()[1].values())
+
+    def save(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """What it remembers beside the bank: notes fit for JSON, which change whenever the tensors
+        do, and tensors. After a crash, `load` may get a state that is older than the bank.
+        """
+        return {}, {}
+
+    def load(self, notes: dict[str, Any], tensors: dict[str, Tensor]) -> None:  # noqa: B027
+        """Takes back what `save` gave."""
 
 
 def create_method(name: str, bank: Bank, search: Search) -> Method:

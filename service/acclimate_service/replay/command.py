@@ -12,8 +12,8 @@ import click
 from tqdm import tqdm
 
 from acclimate import AcclimateError, SettingError
+from acclimate_service.folders import Folder
 from acclimate_service.replay.feedback import Feedback, Labeller
-from acclimate_service.replay.folders import Folder
 from acclimate_service.replay.load import Load, Record, Sender
 from acclimate_service.replay.plan import Item, Scenario
 from acclimate_service.replay.report import build_report, format_report

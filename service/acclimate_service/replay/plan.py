@@ -11,8 +11,8 @@ from pathlib import Path
 from acclimate import ImageError, SettingError
 from acclimate.images import decode_image
 from acclimate.labels import Labels
+from acclimate_service.folders import Folder, scan_folder
 from acclimate_service.replay.corruptions import LARGEST_SIDE, SEVERITY, check_corruptions, corrupt
-from acclimate_service.replay.folders import Folder, scan_folder
 from acclimate_service.replay.orders import arrange
 
 

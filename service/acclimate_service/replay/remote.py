@@ -19,9 +19,9 @@ class RequestError(AcclimateError):
 
 
 class RemoteTarget:
-    def __init__(self, url: str, *, api_key: str | None, method: str | None) -> None:
+    def __init__(self, url: str, *, api_key: str | None, settings: Mapping[str, Any]) -> None:
         self._url = url.rstrip("/").removesuffix("/predict")
-        self._method = method
+        self._settings = settings
         try:
             self._client = httpx.AsyncClient(
                 base_url=self._url if "://" in url else f"http://{self._url}",
@@ -47,7 +47,7 @@ class RemoteTarget:
         return Labels(model["labels"], model["aliases"])
 
     async def open_stream(self, stream: str) -> None:
-        await self._request("PUT", f"/streams/{quote(stream)}", json={"method": self._method})
+        await self._request("PUT", f"/streams/{quote(stream)}", json=self._settings)
 
     async def predict(self, images: Sequence[bytes], stream: str) -> list[Answer]:
         reply = await self._request(

@@ -4,7 +4,7 @@ docs/methods.md explains each step. The whole bank is fitted only now and then; 
 since join the last fit, so an image costs the same however long the stream is.
 """
 
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,25 +13,13 @@ from acclimate.bank import Bank
 from acclimate.geometry import affinity, find_centre
 from acclimate.methods import Method
 from acclimate.methods.consensus.constants import Constants
+from acclimate.methods.consensus.findings import Findings
 from acclimate.methods.consensus.pins import Pins
 from acclimate.methods.consensus.runs import CONTEXT_ROWS, Runs
 from acclimate.methods.consensus.self_training import Beliefs, Fit
 from acclimate.methods.consensus.survey import Survey, survey_rows
 from acclimate.retention import limit_recent
 from acclimate.search import Search
-
-
-@dataclass(frozen=True)
-class Findings:
-    """What one look at the whole bank found. Nothing is fitted that would not be used."""
-
-    clock: int
-    label_revision: int
-    centre: Tensor
-    survey: Survey
-    pins: Pins | None
-    fit: Fit | None = None
-    runs: Runs | None = None
 
 
 class Consensus(Method):
@@ -76,6 +64,16 @@ class Consensus(Method):
         if found.pins:
             say[:, found.pins.rows] += found.pins.reach(rows)
         return say
+
+    def save(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        if not self._findings:
+            return {}, {}
+        notes, tensors = self._findings.save()
+        return notes, tensors | {"evidence": self._evidence}
+
+    def load(self, notes: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self._findings = Findings.load(notes, tensors, self.bank, self.constants)
+        self._evidence = tensors["evidence"]
 
     def _current_findings(self) -> Findings:
         found, bank = self._findings, self.bank

@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from acclimate.bank import UNLABELLED, Bank
+from acclimate.bank import Bank
 from acclimate.geometry import affinity
 
 # Powers of the affinity: a hint covers a class's cluster, an override only close look-alikes.
@@ -23,7 +23,7 @@ class Pins:
 
     @classmethod
     def find(cls, bank: Bank, centre: Tensor) -> Self | None:
-        rows = (bank.label != UNLABELLED).nonzero().flatten()
+        rows = bank.is_labelled.nonzero().flatten()
         return cls(bank, rows, centre) if len(rows) else None
 
     def reach(self, rows: Tensor, power: int = _HINT_POWER) -> Tensor:

@@ -1,0 +1,25 @@
+"""What this machine can compute on."""
+
+import torch
+
+from acclimate.errors import SettingError
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present = ["auto", "cpu", *(["cuda"] if gpus else []), *gpus]
+    if name not in present:
+        raise SettingError(f"This machine has no device {name!r}: use one of {', '.join(present)}.")
+    return torch.device(name)
+
+
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def trains_in_bf16(device: torch.device, precision: str) -> bool:
+    return precision == "bf16" or (precision != "fp32" and has_bf16(device))

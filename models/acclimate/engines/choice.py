@@ -1,0 +1,91 @@
+"""Picks a model's engine: the fastest that runs it and, on `auto`, that agrees with fp32."""
+
+import logging
+import pkgutil
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cosine_similarity
+
+from acclimate.devices import has_bf16
+from acclimate.engines import Engine
+from acclimate.engines.cache import find_cached
+from acclimate.engines.eager import EagerEngine
+from acclimate.engines.samples import draw_check_crops
+from acclimate.errors import SettingError, first_line
+from acclimate.loading import Model, SourceModel
+
+logger = logging.getLogger(__name__)
+
+# Fastest first. Plain fp32 PyTorch comes after all of them, and is what `fp32` means.
+ENGINES = {
+    "cpu": [
+        ("int8", "acclimate.engines.vino:VinoEngine"),
+        ("bf16", "acclimate.engines.vino:VinoEngine"),
+        ("bf16", "acclimate.engines.eager:EagerEngine"),
+        ("fp32", "acclimate.engines.vino:VinoEngine"),
+    ],
+    "cuda": [
+        ("bf16", "acclimate.engines.graphs:CompiledGraphEngine"),
+        ("bf16", "acclimate.engines.graphs:GraphEngine"),
+        ("bf16", "acclimate.engines.eager:EagerEngine"),
+        ("fp32", "acclimate.engines.graphs:GraphEngine"),
+    ],
+}
+# An extractor's small errors average out over a cluster; the source's are the user's answers.
+_LEAST_AGREEMENT = {"source": 0.99, "extractor": 0.98}
+
+
+def choose_engine(model: Model, device: torch.device, precision: str) -> Engine:
+    least = _LEAST_AGREEMENT["source" if isinstance(model, SourceModel) else "extractor"]
+    crops = cache(lambda: draw_check_crops(model.preprocessing))
+    reference = cache(lambda: EagerEngine(model, device, "fp32").run(crops())[0])
+    failure = "no engine has it on this device"
+    for offered, path in _list_candidates(device, precision):
+        build = cache(lambda o=offered, p=path: pkgutil.resolve_name(p)(model, device, o))
+
+        def measure(build: Callable[[], Engine] = build) -> float:
+            return measure_agreement(build().run(crops())[0], reference())
+
+        title = f"{offered}-{path.rpartition(':')[2]}"
+        try:
+            if (
+                precision == "auto"
+                and not (found := _recall(model, device, title, measure)) >= least
+            ):
+                logger.info(
+                    "%s: %s agrees %.3f with fp32, under %s.", model.name, title, found, least
+                )
+                continue
+            engine: Engine = build()
+            return engine
+        except Exception as error:  # Tracers and compilers fail with nearly every type.
+            failure = first_line(error)
+            logger.warning("%s cannot run on %s (%s).", model.name, title, failure)
+    if precision not in ("auto", "fp32"):
+        raise SettingError(f"{model.name} cannot run in {precision} ({failure}): use auto.")
+    return EagerEngine(model, device, "fp32")
+
+
+def measure_agreement(outputs: Tensor, reference: Tensor) -> float:
+    """The mean cosine of what sets each image's output apart from the others'. 1 is the same."""
+    centre = reference.mean(0)
+    return float(cosine_similarity(outputs - centre, reference - centre).mean())
+
+
+def _list_candidates(device: torch.device, precision: str) -> list[tuple[str, str]]:
+    if precision == "auto":
+        return [each for each in ENGINES[device.type] if each[0] != "bf16" or has_bf16(device)]
+    return [each for each in ENGINES[device.type] if each[0] == precision != "fp32"]
+
+
+def _recall(model: Model, device: torch.device, title: str, measure: Callable[[], float]) -> float:
+    def write(folder: Path) -> None:
+        (folder / "agreement").write_text(repr(measure()))
+
+    name = f"check-{title}-{device.type}-{has_bf16(device)}-torch{torch.__version__}"
+    with find_cached(model, name, write) as folder:
+        return float((folder / "agreement").read_text())

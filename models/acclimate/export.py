@@ -1,0 +1,42 @@
+"""Writes trained weights as a timm folder."""
+
+import copy
+import tempfile
+from pathlib import Path
+
+import torch
+from timm.models import save_for_hf
+
+from acclimate.errors import SettingError
+from acclimate.loading import SourceModel, read_labels
+from acclimate.networks import Classifier
+
+
+def check_exportable(source: SourceModel) -> None:
+    if not source.is_timm:
+        raise SettingError(f"{source.name} is not a timm model, so it has no timm folder.")
+
+
+def check_new_folder(folder: Path) -> None:
+    if folder.exists() or folder.is_symlink():
+        raise SettingError(f"{folder} exists and is never overwritten: choose a new folder.")
+
+
+def export_model(source: SourceModel, trained: Classifier, folder: Path) -> None:
+    """The folder appears whole, or not at all."""
+    check_exportable(source)
+    check_new_folder(folder)
+    model = copy.deepcopy(trained.model).cpu()
+    for tensor in model.parameters():
+        tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+    # timm's own names come with WordNet ids and synonyms, which a plain list would lose.
+    names = {} if source.labels == read_labels(model) else {"label_names": source.labels.names}
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as temporary:
+            draft = Path(temporary, "model")
+            preprocessing = source.preprocessing.to_timm()
+            save_for_hf(model, str(draft), names, None, True, data_config=preprocessing)
+            draft.rename(folder)
+    except OSError as error:
+        raise SettingError(f"Cannot write {folder} ({error.strerror}).") from error

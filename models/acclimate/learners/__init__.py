@@ -1,0 +1,50 @@
+"""Learners update a stream's copy of the model. Each is in `acclimate.options.LEARNERS`."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from acclimate.options import LEARNERS
+from acclimate.trainee import Trainee
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What one step learns from."""
+
+    crops: Tensor
+    """uint8 [batch, channels, height, width], at least two images"""
+    opinion: Tensor
+    """[batch, classes]: what `consensus` makes of the frozen model's outputs."""
+    generator: torch.Generator
+    learning_rate: float
+
+
+class Learner(ABC):
+    """One instance serves one stream."""
+
+    learning_rate = 0.0
+    """Unless the stream's settings give another."""
+
+    def __init__(self, trainee: Trainee) -> None:
+        self.trainee = trainee
+
+    @abstractmethod
+    def step(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
+        """Learns, and returns the lesson's logits and features as the paper would answer them."""
+
+    def infer(self, crops: Tensor) -> tuple[Tensor, Tensor]:
+        """Answers images that are in no step."""
+        return self.trainee.run(crops)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The whole state, by name. Writing to these changes the learner."""
+        return self.trainee.tensors()
+
+
+def find_learner(name: str) -> type[Learner]:
+    learner: type[Learner] = pkgutil.resolve_name(LEARNERS[name])
+    return learner

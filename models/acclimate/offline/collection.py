@@ -1,0 +1,84 @@
+"""The images to adapt on: their paths and generic features. Pixels stay on disk."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from acclimate.encoder import Encoder, PreparedImage
+from acclimate.errors import ImageError
+from acclimate.images import decode_image
+from acclimate.offline.workspace import Workspace
+from acclimate.preprocessing import Preprocessing
+
+_FILES_A_PART = 256
+
+
+@dataclass(frozen=True)
+class Collection:
+    paths: Sequence[Path]
+    generic_features: Tensor
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    @classmethod
+    def scan(
+        cls,
+        paths: Sequence[Path],
+        encoder: Encoder,
+        workspace: Workspace,
+        progress: Callable[[int], object],
+    ) -> tuple[Self, list[str]]:
+        """Also returns each file that cannot be read, with why. A repeated image counts once."""
+        found: dict[str, tuple[Path, Tensor]] = {}
+        unreadable = []
+        for start in range(0, len(paths), _FILES_A_PART):
+            part, name = paths[start : start + _FILES_A_PART], f"scan-{start}"
+            if name not in workspace:
+                workspace.save(name, *_scan_part(part, encoder))
+            tensors, notes = workspace.load(name)
+            for path, (id_, reason) in zip(part, json.loads(notes["files"]), strict=True):
+                if id_:
+                    found[id_] = path, tensors[id_]
+                else:
+                    unreadable.append(reason)
+            progress(len(part))
+        # In the order of their content, so that no name of a file or folder has a say.
+        ordered = [found[id_] for id_ in sorted(found)]
+        features = torch.stack([row for _, row in ordered]) if ordered else torch.empty(0)
+        return cls([path for path, _ in ordered], features), unreadable
+
+    def read(self, batches: Iterable[Tensor], preprocessing: Preprocessing) -> Iterator[Tensor]:
+        """Each batch of positions to uint8 crops. The next batch is read while one is used."""
+
+        def crop(position: int) -> Tensor:
+            path = self.paths[position]
+            try:
+                return preprocessing.crop(decode_image(path, min_side=preprocessing.decoded_side))
+            except ImageError as error:
+                raise ImageError(f"{path} changed while adapting: {error}.") from error
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as readers:
+            ahead = None
+            for batch in batches:
+                current, ahead = ahead, readers.map(crop, batch.tolist())
+                if current:
+                    yield torch.stack(list(current))
+            if ahead:
+                yield torch.stack(list(ahead))
+
+
+def _scan_part(paths: Sequence[Path], encoder: Encoder) -> tuple[dict[str, Tensor], dict[str, str]]:
+    with ThreadPoolExecutor(torch.get_num_threads()) as readers:
+        results = list(readers.map(encoder.try_prepare, paths))
+    images = [each for each in results if isinstance(each, PreparedImage)]
+    features = encoder.extract(images) if images else torch.empty(0)
+    files = [(each.id, "") if isinstance(each, PreparedImage) else ("", each) for each in results]
+    rows = {image.id: row.clone() for image, row in zip(images, features, strict=True)}
+    return rows, {"files": json.dumps(files)}

@@ -1,0 +1,111 @@
+"""The training loop: refresh the source's outputs, vote, and train on the votes."""
+
+import math
+import pkgutil
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from acclimate.bank import Bank
+from acclimate.encoder import Encoded
+from acclimate.errors import ModelError
+from acclimate.methods import create_method
+from acclimate.offline.collection import Collection
+from acclimate.offline.recipes import Base
+from acclimate.offline.schedule import RECIPES, Schedule
+from acclimate.offline.workspace import Workspace
+from acclimate.search import search_torch
+from acclimate.trainee import Trainee
+
+# The size of the authors' bank. A larger collection is shuffled into rounds of at most this.
+_LARGEST_ROUND = 16_384
+_ROWS_A_VOTE = 256
+_CHECKPOINT = "checkpoint"
+
+
+def vote(images: Encoded, method: str) -> Tensor:
+    """[images, classes]: what a method says of each, with all of them in its bank."""
+    # Twice the rows, so that every one counts as recent.
+    bank = Bank(2 * len(images))
+    parts = torch.arange(len(images)).split(min(_ROWS_A_VOTE, bank.largest_batch))
+    rows = [bank.add(images.select(part.tolist())) for part in parts]
+    voter = create_method(method, bank, search_torch)
+    return torch.cat([voter.label(part) for part in rows])
+
+
+class Training:
+    def __init__(self, trainee: Trainee, collection: Collection, schedule: Schedule) -> None:
+        self._trainee = trainee
+        self._collection = collection
+        self._schedule = schedule
+        self._recipe: Base = pkgutil.resolve_name(RECIPES[schedule.recipe])(
+            trainee, len(collection)
+        )
+        # BatchNorm makes a layer blind to the scale of its weights, and so allows far larger steps.
+        self._learning_rate = schedule.learning_rate or (0.05 if trainee.batch_norms else 0.002)
+        trainee.create_optimiser(list(trainee.network.parameters()), weight_decay=5e-4)
+        self._rounds_an_epoch = math.ceil(len(collection) / _LARGEST_ROUND)
+        self._rounds = schedule.epochs * self._rounds_an_epoch
+
+    @torch.no_grad()
+    def run(self, workspace: Workspace, progress: Callable[[int], object]) -> None:
+        """Carries on from the workspace's checkpoint. `progress` counts images trained on."""
+        done = 0
+        if _CHECKPOINT in workspace:
+            tensors, notes = workspace.load(_CHECKPOINT)
+            for name, tensor in self._recipe.tensors().items():
+                tensor.copy_(tensors[name])
+            done = int(notes["rounds"])
+            progress(done * len(self._collection) // self._rounds_an_epoch)
+        for number in range(done, self._rounds):
+            self._train_round(number, progress)
+            workspace.save(_CHECKPOINT, self._recipe.tensors(), {"rounds": str(number + 1)})
+        if self._trainee.batch_norms:
+            self._refresh(self._choose_images(0)[:2048], adapted=True)
+
+    def _choose_images(self, number: int) -> Tensor:
+        epoch, part = divmod(number, self._rounds_an_epoch)
+        generator = torch.Generator().manual_seed(hash((self._schedule.seed, epoch)))
+        shuffled = torch.randperm(len(self._collection), generator=generator)
+        return shuffled.tensor_split(self._rounds_an_epoch)[part]
+
+    def _train_round(self, number: int, progress: Callable[[int], object]) -> None:
+        images, device = self._choose_images(number), self._trainee.device
+        votes = vote(self._refresh(images, adapted=number > 0), self._schedule.method)
+        generator = torch.Generator().manual_seed(hash((self._schedule.seed, number, 1)))
+        batches = self._split(torch.arange(len(images)))
+        crops = self._collection.read(
+            (images[batch] for batch in batches), self._trainee.source.preprocessing
+        )
+        for step, (batch, pixels) in enumerate(zip(batches, crops, strict=True)):
+            share_done = (number + step / len(batches)) / self._rounds
+            rate = self._learning_rate * (1 + math.cos(math.pi * share_done)) / 2
+            with torch.enable_grad():
+                loss = self._recipe.measure_loss(
+                    images[batch].to(device), pixels, votes[batch], generator
+                )
+                self._trainee.descend(loss, rate)
+            progress(len(batch))
+
+    def _refresh(self, images: Tensor, *, adapted: bool) -> Encoded:
+        """The model's outputs on plain views. Once `adapted`, they also set BatchNorm's statistics,
+        which training leaves at those of the strong views.
+        """
+        batches = self._split(images)
+        outputs = []
+        for count, crops in enumerate(
+            self._collection.read(batches, self._trainee.source.preprocessing), 1
+        ):
+            self._trainee.set_statistics_momentum(1 / count)
+            outputs.append(self._trainee.run(crops, training=adapted))
+        logits, features = map(torch.cat, zip(*outputs, strict=True))
+        if not logits.isfinite().all():
+            raise ModelError("The model's output is no longer finite: lower the learning rate.")
+        generic = self._collection.generic_features[images].to(logits.device)
+        return Encoded(list(map(str, images.tolist())), logits, normalize(features), generic)
+
+    def _split(self, images: Tensor) -> tuple[Tensor, ...]:
+        """Into batches of even size: BatchNorm cannot train on a last batch of one."""
+        return images.tensor_split(max(1, len(images) // self._schedule.batch_size))

@@ -1,0 +1,73 @@
+"""`acclimate adapt`: from a folder of unlabelled images to an adapted timm folder."""
+
+import contextlib
+import hashlib
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+from tqdm import tqdm
+
+from acclimate import SettingError
+from acclimate.devices import choose_device, trains_in_bf16
+from acclimate.encoder import Encoder
+from acclimate.export import check_new_folder, export_model
+from acclimate.loading import load_generics, load_source
+from acclimate.offline.collection import Collection
+from acclimate.offline.schedule import Schedule
+from acclimate.offline.training import Training
+from acclimate.offline.workspace import Workspace
+from acclimate.trainee import Trainee
+from acclimate_service.folders import scan_folder
+
+# Fewer cannot be clustered, and training on the source's own answers teaches nothing.
+_FEWEST_IMAGES = 64
+
+
+def adapt(folder: Path, out: Path, schedule: Schedule, models: Mapping[str, Any]) -> None:
+    check_new_folder(out)
+    paths = scan_folder(folder, unlabelled=True).paths
+    _check_count(len(paths), folder)
+    device, precision = choose_device(models["device"]), models["precision"]
+    source = load_source(models["model"], checkpoint=models["checkpoint"], labels=models["labels"])
+    encoder = Encoder(source, load_generics(models["generic"]), device, precision)
+
+    beside = out.with_name(f"{out.name}.partial")
+    workspace = Workspace(beside, _fingerprint(folder, paths, encoder, schedule))
+    with contextlib.closing(workspace):
+        with tqdm(desc="Reading", total=len(paths), unit="image") as bar:
+            collection, unreadable = Collection.scan(paths, encoder, workspace, bar.update)
+        for reason in unreadable:
+            click.echo(f"Skipped {reason}", err=True)
+        if len(collection) < _FEWEST_IMAGES:
+            workspace.remove()
+        _check_count(len(collection), folder)
+        trainee = Trainee(source, device, bf16=trains_in_bf16(device, precision))
+        with tqdm(desc="Training", total=schedule.epochs * len(collection), unit="image") as bar:
+            Training(trainee, collection, schedule).run(workspace, bar.update)
+        export_model(source, trainee.network, out)
+        workspace.remove()
+    click.echo(
+        f"Adapted on {len(collection)} images. Compare it on labelled ones, then serve it:\n\n"
+        f"  acclimate replay LABELLED --model {shlex.quote(str(out))} --method source\n"
+        f"  acclimate serve --model {shlex.quote(str(out))}"
+    )
+
+
+def _check_count(count: int, folder: Path) -> None:
+    if count < _FEWEST_IMAGES:
+        raise SettingError(
+            f"{folder} has {count} distinct, readable images: give at least {_FEWEST_IMAGES}."
+        )
+
+
+def _fingerprint(folder: Path, paths: Sequence[Path], encoder: Encoder, schedule: Schedule) -> str:
+    files = [
+        (str(path.relative_to(folder)), path.exists() and path.stat().st_size) for path in paths
+    ]
+    run = [files, [model.fingerprint for model in encoder.models], asdict(schedule)]
+    return hashlib.sha256(json.dumps(run).encode()).hexdigest()

@@ -1,0 +1,36 @@
+"""Makes an adapter's streams durable, for as long as a server runs."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+
+from acclimate import Adapter
+from acclimate.journal import Journal
+from acclimate_service.storage.durable import DurableRegistry
+from acclimate_service.storage.keeper import Keeper
+from acclimate_service.storage.opening import (
+    check_identity,
+    default_folder,
+    describe_models,
+    open_store,
+)
+
+
+@contextlib.contextmanager
+def keep_streams(adapter: Adapter, address: str | None) -> Iterator[Keeper | None]:
+    """`address` is a folder, a Redis URL, "none", or None for the user's state folder."""
+    if address == "none":
+        yield None
+        return
+    encoder, identity = adapter.encoder, describe_models(adapter.encoder)
+    with contextlib.closing(open_store(address or str(default_folder(encoder)))) as store:
+        check_identity(store, identity)
+        restore = partial(
+            Journal.restore,
+            search=adapter.search,
+            create_learner=adapter.create_learner,
+            device=encoder.device,
+        )
+        adapter.registry = DurableRegistry(adapter.registry, store, restore)
+        with contextlib.closing(Keeper(adapter.registry, identity)) as keeper:
+            yield keeper

@@ -1,0 +1,90 @@
+"""Stores keep streams as named parts of bytes, and let one server at a time write each."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from acclimate.errors import StateError
+from acclimate.registry import StreamKey
+
+STORES = {
+    "redis": "acclimate_service.storage.redis_store:RedisStore",
+    "rediss": "acclimate_service.storage.redis_store:RedisStore",
+    "": "acclimate_service.storage.sqlite_store:SqliteStore",
+}
+LEASE_SECONDS = 5.0
+# A deleted stream's record stays this long, to refuse a former holder that wakes up.
+TOMBSTONE_SECONDS = 86_400
+
+
+class LeaseHeldError(StateError):
+    def __init__(self, seconds_left: float) -> None:
+        super().__init__("Another server that uses the same state is writing this stream.")
+        self.seconds_left = seconds_left
+
+
+class LeaseLostError(StateError):
+    def __init__(self) -> None:
+        super().__init__("Another server that uses the same state has taken this stream over.")
+
+
+class OutOfStepError(StateError):
+    def __init__(self) -> None:
+        super().__init__("The store's copy of this stream is not the one that was last written.")
+
+
+@dataclass(frozen=True)
+class Write:
+    parts: Mapping[str, bytes | None]
+    """None removes a part."""
+    summary: str | None
+    """What lists show of the stream. None, with no parts and no `base`, deletes it."""
+    base: int | None = None
+    """The version that the parts change. None replaces whatever is stored."""
+
+
+class Store(ABC):
+    """Each call is atomic, and raises `StateError` if it fails. Threads may share a store.
+
+    A *holder* is one run of one server. Its leases on streams last while it keeps renewing.
+    """
+
+    @abstractmethod
+    def __init__(self, address: str) -> None: ...
+
+    @abstractmethod
+    def claim(self, identity: str) -> str:
+        """Stores the identity of the models unless there is one, and returns the stored one."""
+
+    @abstractmethod
+    def renew(self, holder: str, seconds: float = LEASE_SECONDS) -> None:
+        """Extends all the holder's leases. With 0, ends them."""
+
+    @abstractmethod
+    def acquire(self, key: StreamKey, holder: str) -> None:
+        """Renews, and takes the stream's lease, or raises `LeaseHeldError`."""
+
+    @abstractmethod
+    def release(self, key: StreamKey, holder: str) -> None: ...
+
+    @abstractmethod
+    def read(self, key: StreamKey) -> tuple[int, dict[str, bytes]]:
+        """The version and the parts; no parts for an unknown stream."""
+
+    @abstractmethod
+    def write(self, key: StreamKey, holder: str, write: Write) -> int:
+        """Returns the new version. Raises `LeaseLostError` if the lease has been anyone else's
+        since, and `OutOfStepError` if the store is not at `write.base`.
+        """
+
+    @abstractmethod
+    def summarise(self, key: StreamKey) -> str | None: ...
+
+    @abstractmethod
+    def summarise_all(self, owner: str) -> dict[str, str]: ...
+
+    @abstractmethod
+    def count(self) -> int: ...
+
+    @abstractmethod
+    def close(self) -> None: ...

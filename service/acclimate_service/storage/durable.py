@@ -1,0 +1,227 @@
+"""A registry whose streams outlive the process, and leave memory while they are idle."""
+
+import contextlib
+import json
+import logging
+import secrets
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+from acclimate.errors import StateError
+from acclimate.journal import Journal
+from acclimate.options import check_stream_name
+from acclimate.registry import Registry, StreamKey
+from acclimate.stream import Stream, StreamInfo
+from acclimate_service.storage import (
+    LeaseHeldError,
+    LeaseLostError,
+    OutOfStepError,
+    Store,
+    Write,
+)
+from acclimate_service.storage.link import Link
+
+logger = logging.getLogger(__name__)
+
+STAGE_SECONDS = 1.0
+
+Restore = Callable[[str, Mapping[str, bytes]], Journal]
+
+
+class UnreadableError(StateError):
+    """The stream is stored, but damaged. Nothing but a deletion may write over it."""
+
+
+class DurableRegistry(Registry):
+    def __init__(self, memory: Registry, store: Store, restore: Restore) -> None:
+        super().__init__(memory.create, memory.max_streams, memory.memory_mb)
+        self.store = store
+        self.holder = secrets.token_hex(8)
+        self.links: dict[StreamKey, Link] = {}
+        self.outage: StateError | None = None
+        """Set while the store does not answer, so that requests do not wait for it."""
+        self._restore = restore
+
+    @contextlib.contextmanager
+    def use(self, key: StreamKey, *, create: bool = False) -> Iterator[Stream]:
+        if self.bytes_held > self.memory_mb << 20:
+            self.evict_down_to(self.memory_mb << 20)
+        with super().use(key, create=create) as stream:
+            link = self.links[key]
+            try:
+                yield stream
+            finally:
+                link.used_at, link.is_dirty = time.monotonic(), True
+                # The keeper may never find a busy stream's lock free.
+                if stream.learning or link.used_at - link.staged_at > STAGE_SECONDS:
+                    link.stage()
+                if self.bytes_held > self.memory_mb << 20 and link.blocked:
+                    self._drop(key)
+
+    def forget(self, key: StreamKey) -> None:
+        with self.lock_of(key):
+            if not self._exists(key):
+                raise self._unknown(key)
+            self._acquire(key)
+            link = self.links.get(key)
+            with link.writing if link else contextlib.nullcontext():
+                try:
+                    self.store.write(key, self.holder, Write({}, None))
+                except StateError:
+                    if link:
+                        link.start_over()
+                    raise
+                self._drop(key)
+            with contextlib.suppress(StateError):
+                self.store.release(key, self.holder)
+
+    def describe(self, key: StreamKey) -> StreamInfo:
+        if key not in self.streams and (summary := self._summarise(key)):
+            return StreamInfo(**json.loads(summary))
+        return super().describe(key)
+
+    def describe_all(self, owner: str) -> list[StreamInfo]:
+        stored = self.store.summarise_all(owner).items()
+        found = {name: StreamInfo(**json.loads(summary)) for name, summary in stored}
+        return list((found | {each.name: each for each in super().describe_all(owner)}).values())
+
+    def save(self, link: Link, *, bulk: bool) -> None:
+        """Under the stream's lock: returns once the store has everything."""
+        if link.blocked:
+            raise StateError(str(link.blocked))
+        link.stage(bulk=bulk)
+        try:
+            self.write(link)
+        except OutOfStepError:
+            link.stage()
+            self.write(link)
+
+    def write(self, link: Link) -> None:
+        try:
+            link.write(self.store, self.holder)
+        except LeaseLostError as error:
+            logger.warning(str(error), extra={"stream": link.key.name})
+            link.discard()
+            link.blocked = error
+            raise
+
+    def reconnect(self, link: Link) -> None:
+        """Under the stream's lock: tries again to make a blocked stream the stored one."""
+        self.store.acquire(link.key, self.holder)
+        version, parts = self.store.read(link.key)
+        is_deleted = not parts and link.version is not None
+        if version == link.version or not (parts or is_deleted):
+            link.blocked = None
+            link.start_over()
+        else:
+            # The stored one wins, and the next request loads it.
+            self._drop(link.key)
+            self.store.release(link.key, self.holder)
+
+    def evict_down_to(self, size: int, idle_seconds: float = float("inf")) -> None:
+        """Stores and drops the least recently used streams, and all that are idle for longer."""
+        for link in sorted(self.links.values(), key=lambda each: each.used_at):
+            if self.bytes_held <= size and time.monotonic() - link.used_at < idle_seconds:
+                return
+            with self.try_lock(link) as locked, contextlib.suppress(StateError):
+                if locked and not link.blocked:
+                    self._check_reachable()
+                    self.save(link, bulk=True)
+                    self.store.release(link.key, self.holder)
+                if locked:
+                    self._drop(link.key)
+
+    @contextlib.contextmanager
+    def try_lock(self, link: Link) -> Iterator[bool]:
+        """False if the stream is in use, or has left memory."""
+        lock = self.lock_of(link.key)
+        locked = lock.acquire(blocking=False)
+        try:
+            yield locked and self.links.get(link.key) is link
+        finally:
+            if locked:
+                lock.release()
+
+    def _exists(self, key: StreamKey) -> bool:
+        return key in self.streams or self._summarise(key) is not None
+
+    def _open(self, key: StreamKey, create: bool) -> Stream:
+        if key not in self.streams:
+            if not (create or self._exists(key)):
+                raise self._unknown(key)
+            link = self._load(key)
+            self.links[key], self.streams[key] = link, link.journal.stream
+        return self.streams[key]
+
+    def _load(self, key: StreamKey) -> Link:
+        """If the store or the lease cannot be had, the stream answers all the same, blocked."""
+        check_stream_name(key.name)
+        journal, version, blocked = None, None, None
+        try:
+            if self._summarise(key) is None:
+                self._check_count(key, self.store.count() + self._count_unwritten())
+            try:
+                self._acquire(key)
+            except StateError as error:
+                blocked = error
+            stored_version, parts = self.store.read(key)
+            if parts:
+                journal, version = self._restore_or_explain(key, parts), stored_version
+        except StateError as error:
+            blocked = error
+        link = Link(key, journal or Journal(self.create(key.name)), version)
+        link.blocked = blocked
+        if blocked and not self.outage:
+            logger.error(
+                "%s Its images are answered, not stored.", blocked, extra={"stream": key.name}
+            )
+        return link
+
+    def _restore_or_explain(self, key: StreamKey, parts: Mapping[str, bytes]) -> Journal:
+        try:
+            return self._restore(key.name, parts)
+        except StateError as error:
+            raise UnreadableError(f"{error} Delete it to start afresh.") from error
+
+    def _acquire(self, key: StreamKey) -> None:
+        """Waits out the lease of a server that has died, but not of one that renews it."""
+        left = float("inf")
+        while True:
+            try:
+                return self.store.acquire(key, self.holder)
+            except LeaseHeldError as error:
+                if error.seconds_left >= left:
+                    raise
+                left = error.seconds_left
+            time.sleep(0.1)
+
+    def _commit(self, key: StreamKey, stream: Stream) -> None:
+        self.check_memory(stream.count_bytes())
+        self._check_reachable()
+        link = self.links[key]
+        link.is_dirty = True
+        try:
+            self.save(link, bulk=False)
+        except StateError:
+            # What was staged holds the change that is about to be undone.
+            link.start_over()
+            raise
+
+    def _drop(self, key: StreamKey) -> None:
+        if link := self.links.pop(key, None):
+            link.discard()
+            link.blocked = link.blocked or StateError("The stream has left memory.")
+        super()._drop(key)
+
+    def _summarise(self, key: StreamKey) -> str | None:
+        self._check_reachable()
+        return self.store.summarise(key)
+
+    def _count_unwritten(self) -> int:
+        if len(self.links) + self.store.count() < self.max_streams:
+            return 0
+        return sum(link.version is None for link in list(self.links.values()))
+
+    def _check_reachable(self) -> None:
+        if self.outage:
+            raise StateError(str(self.outage))

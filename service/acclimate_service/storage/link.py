@@ -1,0 +1,84 @@
+"""Ties one stream in memory to its copy in the store."""
+
+import json
+import threading
+import time
+from dataclasses import asdict
+
+from acclimate.errors import StateError
+from acclimate.journal import Changes, Journal
+from acclimate.registry import StreamKey
+from acclimate_service.storage import OutOfStepError, Store, Write
+
+# After this many steps, a learner's weights are written whatever the load.
+MOST_UNSAVED_STEPS = 8
+
+
+class Link:
+    """Changes are first staged, under the stream's lock, and then written, without it."""
+
+    def __init__(self, key: StreamKey, journal: Journal, version: int | None) -> None:
+        """`version` is that of the stored copy which the journal knows, if there is one."""
+        self.key = key
+        self.journal = journal
+        self.version = version
+        self.blocked: StateError | None = None
+        """Why the stream may not be written. It then lives in memory alone."""
+        self.is_dirty = False
+        self.used_at = self.staged_at = self.bulk_checked_at = time.monotonic()
+        self._needs_whole = version is None
+        self._staged: tuple[Changes, str, bool] | None = None
+        self._staging = threading.Lock()
+        self.writing = threading.Lock()
+
+    @property
+    def is_saved(self) -> bool:
+        return not (self.is_dirty or self._staged)
+
+    def start_over(self) -> None:
+        """The next write replaces the stored copy, about which nothing is known any more."""
+        with self._staging:
+            self._staged, self._needs_whole, self.is_dirty = None, True, True
+
+    def stage(self, *, bulk: bool = False) -> None:
+        if self.blocked:
+            return
+        with self._staging:
+            stream, is_whole = self.journal.stream, self._needs_whole
+            if is_whole:
+                self.journal = Journal(stream)
+            bulk = bulk or is_whole or self.journal.unsaved_steps >= MOST_UNSAVED_STEPS
+            if not (self.is_dirty or is_whole or (bulk and self.journal.has_unsaved_bulk)):
+                return
+            earlier, _, was_whole = self._staged or ({}, "", False)
+            changes = earlier | self.journal.collect(bulk=bulk)
+            self._staged = changes, json.dumps(asdict(stream.describe())), is_whole or was_whole
+            self._needs_whole = self.is_dirty = False
+        self.staged_at = time.monotonic()
+
+    def write(self, store: Store, holder: str) -> None:
+        """What is staged stays so until the store has it."""
+        with self.writing:
+            with self._staging:
+                staged, journal = self._staged, self.journal
+            if not staged:
+                return
+            changes, summary, is_whole = staged
+            try:
+                write = Write(changes, summary, None if is_whole else self.version)
+                self.version = store.write(self.key, holder, write)
+            except OutOfStepError:
+                self.start_over()
+                raise
+            with self._staging:
+                if self._staged is staged:
+                    self._staged = None
+                elif self._staged and self.journal is journal:
+                    # More was staged meanwhile, on top of what has just been written.
+                    later = self._staged[0].items()
+                    rest = {part: new for part, new in later if changes.get(part, 0) is not new}
+                    self._staged = rest, self._staged[1], False
+
+    def discard(self) -> None:
+        with self._staging:
+            self._staged, self.is_dirty = None, False

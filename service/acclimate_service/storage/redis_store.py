@@ -1,0 +1,168 @@
+"""A store in Redis, which several servers can share. Each change is one Lua script."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from acclimate.errors import SettingError, StateError, first_line
+from acclimate.registry import StreamKey
+from acclimate_service.storage import (
+    LEASE_SECONDS,
+    TOMBSTONE_SECONDS,
+    LeaseHeldError,
+    LeaseLostError,
+    OutOfStepError,
+    Store,
+    Write,
+)
+
+logger = logging.getLogger(__name__)
+
+_TIMEOUT_SECONDS = 3
+_HOLDER = "acclimate:holder:"
+_COUNT = "acclimate:count"
+
+_ACQUIRE = """
+local record, prefix, holder, lease, tombstone = KEYS[1], unpack(ARGV)
+local other = redis.call('HGET', record, 'holder')
+if other and other ~= holder then
+    local left = redis.call('PTTL', prefix .. other)
+    if left > 0 then return left end
+end
+redis.call('SET', prefix .. holder, 1, 'PX', lease)
+if redis.call('HSET', record, 'holder', holder) == 1 then
+    redis.call('EXPIRE', record, tombstone)
+end
+return 0
+"""
+_RELEASE = """
+if redis.call('HGET', KEYS[1], 'holder') == ARGV[1] then
+    redis.call('HSET', KEYS[1], 'holder', '')
+end
+"""
+# Redis refuses a script for lack of memory only at its first write, which must be one that grows.
+_WRITE = """
+local record, parts, summaries, count = unpack(KEYS)
+local holder, base, name, summary, tombstone = unpack(ARGV, 1, 5)
+if (redis.call('HGET', record, 'holder') or holder) ~= holder then return -1 end
+if base ~= '' and (redis.call('HGET', record, 'version') or '0') ~= base then return -2 end
+if summary ~= '' then redis.call('HSET', record, 'holder', holder) end
+if base == '' then redis.call('UNLINK', parts) end
+for at = 6, #ARGV, 2 do
+    if ARGV[at + 1] == '' then redis.call('HDEL', parts, ARGV[at])
+    else redis.call('HSET', parts, ARGV[at], ARGV[at + 1]) end
+end
+if summary == '' then
+    redis.call('DECRBY', count, redis.call('HDEL', summaries, name))
+    redis.call('HSET', record, 'holder', holder)
+    redis.call('EXPIRE', record, tombstone)
+else
+    redis.call('INCRBY', count, redis.call('HSET', summaries, name, summary))
+    redis.call('PERSIST', record)
+end
+return redis.call('HINCRBY', record, 'version', 1)
+"""
+_REFUSALS = {-1: LeaseLostError, -2: OutOfStepError}
+
+
+class RedisStore(Store):
+    def __init__(self, address: str) -> None:
+        try:
+            self._redis: Any = redis.Redis.from_url(
+                address,
+                socket_timeout=_TIMEOUT_SECONDS,
+                socket_connect_timeout=_TIMEOUT_SECONDS,
+                # Once, for a connection that a restart of Redis has left dead.
+                retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
+            )
+        except ValueError:
+            raise SettingError("Write --state as redis://[:password@]host:port/database.") from None
+        with self._translate_errors():
+            self._redis.ping()
+            # Hosted Redis often withholds CONFIG.
+            with contextlib.suppress(redis.ResponseError):
+                if self._redis.config_get("appendonly").get("appendonly") == "no":
+                    logger.warning("Set appendonly yes, or a restart of Redis loses labels.")
+
+    def __str__(self) -> str:
+        """Without the password."""
+        settings = self._redis.get_connection_kwargs()
+        return f"Redis at {settings.get('host')}:{settings.get('port', 6379)}"
+
+    def claim(self, identity: str) -> str:
+        with self._translate_errors():
+            self._redis.setnx("acclimate:identity", identity)
+            return str(self._redis.get("acclimate:identity").decode())
+
+    def renew(self, holder: str, seconds: float = LEASE_SECONDS) -> None:
+        with self._translate_errors():
+            if seconds:
+                self._redis.set(_HOLDER + holder, 1, px=round(1000 * seconds))
+            else:
+                self._redis.delete(_HOLDER + holder)
+
+    def acquire(self, key: StreamKey, holder: str) -> None:
+        arguments = _HOLDER, holder, round(1000 * LEASE_SECONDS), TOMBSTONE_SECONDS
+        with self._translate_errors():
+            if left := self._redis.eval(_ACQUIRE, 1, _name("record", key), *arguments):
+                raise LeaseHeldError(left / 1000)
+
+    def release(self, key: StreamKey, holder: str) -> None:
+        with self._translate_errors():
+            self._redis.eval(_RELEASE, 1, _name("record", key), holder)
+
+    def read(self, key: StreamKey) -> tuple[int, dict[str, bytes]]:
+        with self._translate_errors(), self._redis.pipeline() as together:
+            together.hget(_name("record", key), "version").hgetall(_name("parts", key))
+            version, parts = together.execute()
+        return int(version or 0), {part.decode(): content for part, content in parts.items()}
+
+    def write(self, key: StreamKey, holder: str, write: Write) -> int:
+        keys = _name("record", key), _name("parts", key), _summaries(key.owner), _COUNT
+        base = "" if write.base is None else write.base
+        arguments: list[object] = [holder, base, key.name, write.summary or "", TOMBSTONE_SECONDS]
+        for part, content in write.parts.items():
+            arguments += [part, content or b""]
+        with self._translate_errors():
+            version = int(self._redis.eval(_WRITE, len(keys), *keys, *arguments))
+        if version in _REFUSALS:
+            raise _REFUSALS[version]
+        return version
+
+    def summarise(self, key: StreamKey) -> str | None:
+        with self._translate_errors():
+            found = self._redis.hget(_summaries(key.owner), key.name)
+        return found.decode() if found else None
+
+    def summarise_all(self, owner: str) -> dict[str, str]:
+        with self._translate_errors():
+            found = self._redis.hgetall(_summaries(owner))
+        return {name.decode(): summary.decode() for name, summary in found.items()}
+
+    def count(self) -> int:
+        with self._translate_errors():
+            return int(self._redis.get(_COUNT) or 0)
+
+    def close(self) -> None:
+        self._redis.close()
+
+    @contextlib.contextmanager
+    def _translate_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except redis.RedisError as error:
+            raise StateError(f"Cannot use {self} ({first_line(error)}).") from error
+
+
+def _name(kind: str, key: StreamKey) -> str:
+    return f"acclimate:{kind}:{json.dumps(key)}"
+
+
+def _summaries(owner: str) -> str:
+    return f"acclimate:streams:{owner}"

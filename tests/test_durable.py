@@ -1,0 +1,214 @@
+"""Streams across restarts and faults, on real stores."""
+
+import json
+import signal
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import pytest
+
+import acclimate
+from acclimate_service.state import keep_streams
+from acclimate_service.storage import Write, keeper
+from acclimate_service.storage.opening import open_store
+from benchmarks.faults.kills import kill_repeatedly
+from benchmarks.harness import RedisServer, serving, wait_until
+from tests.helpers import files, picture, pictures
+
+
+@pytest.fixture
+def durable(tiny, backend, monkeypatch):
+    """Starts an adapter on the store. Its `keeper` does the background work, and does it often."""
+    monkeypatch.setattr(keeper, "_TICK_SECONDS", 0.05)
+
+    @contextmanager
+    def start(**settings):
+        adapter = acclimate.Adapter(**tiny | settings, precision="fp32")
+        with keep_streams(adapter, backend.address) as adapter.keeper:
+            yield adapter
+
+    return start
+
+
+def read_parts(backend, name="default"):
+    with closing(open_store(backend.address)) as store:
+        return store.read(acclimate.registry.StreamKey("", name))[1]
+
+
+def test_a_restart_keeps_banks_labels_settings_weights_and_deletions(durable, adapter):
+    def teach(adapter):
+        adapter.configure(method="knn", learner="pstarc", guard=False, step_images=4)
+        while (
+            not adapter.describe().steps
+            or adapter.registry.streams["", "default"].learning._gathered
+        ):
+            (last,) = adapter.predict(picture(adapter.describe().images))
+        adapter.feedback({last.id: "dog"})
+        adapter.predict(picture(), stream="gone")
+        adapter.forget("gone")
+
+    teach(adapter)
+    with durable() as first:
+        teach(first)
+    with durable() as second:
+        assert second.streams() == adapter.streams()
+        assert second.predict(pictures(*range(50, 70))) == adapter.predict(pictures(*range(50, 70)))
+        assert second.describe().steps > 1
+
+
+def test_idle_streams_leave_memory_and_come_back(durable, adapter, monkeypatch):
+    with durable(stream_memory=1) as small:
+        for number in range(80):
+            small.predict(picture(number), stream=str(number))
+            assert small.registry.bytes_held < 1.1 * 2**20
+        assert len(small.registry.streams) < len(small.streams()) == 80
+        monkeypatch.setattr(keeper, "IDLE_SECONDS", 0)
+        wait_until(lambda: not small.registry.streams)
+        adapter.predict(picture(0))
+        assert small.predict(picture(1), stream="0") == adapter.predict(picture(1))
+        assert small.describe("0").bank_size == 2
+
+
+def test_stored_streams_count_against_the_limit(durable):
+    with durable() as first:
+        first.predict(picture(), stream="a")
+    with durable(max_streams=2) as second:
+        second.predict(picture(), stream="b")
+        with pytest.raises(acclimate.TooManyStreamsError):
+            second.predict(picture(), stream="c")
+        assert second.predict(picture(), stream="a")
+
+
+def test_while_the_store_fails_predictions_go_on_and_it_catches_up(durable, backend, caplog):
+    with durable() as earlier:
+        earlier.predict(pictures(1, 2, 3), stream="asleep")
+    with durable() as adapter:
+        (first,) = adapter.predict(picture(1))
+        with backend.broken():
+            for stream in ("default", "new", "asleep"):
+                assert len(adapter.predict(pictures(2, 3), stream=stream)) == 2
+            wait_until(lambda: adapter.keeper.is_failing)
+            for change in (
+                lambda: adapter.feedback({first.id: "cat"}),
+                lambda: adapter.configure(method="knn"),
+                adapter.forget,
+            ):
+                with pytest.raises(acclimate.StateError):
+                    change()
+            assert (adapter.describe().labels, adapter.describe().method) == (0, "consensus")
+        wait_until(lambda: not (adapter.keeper.is_failing or adapter.keeper.count_unsaved()))
+        assert "row/2" in read_parts(backend)
+    assert "feedback is refused" in caplog.text
+    with durable() as later:
+        sizes = {each.name: (each.bank_size, each.labels) for each in later.streams()}
+    assert sizes == {"default": (3, 0), "new": (2, 0), "asleep": (3, 0)}
+
+
+def test_a_damaged_stream_is_answered_but_never_overwritten(durable, backend):
+    with durable() as first:
+        first.predict(pictures(1, 2))
+    damaged = read_parts(backend) | {"row/1": b"rotten"}
+    with closing(open_store(backend.address)) as store:
+        store.acquire(first.key("default"), "vandal")
+        store.write(
+            first.key("default"), "vandal", Write(damaged, store.summarise(first.key("default")))
+        )
+        store.renew("vandal", 0)
+    with durable() as second:
+        (prediction,) = second.predict(picture(3))
+        with pytest.raises(acclimate.StateError, match="cannot be read"):
+            second.feedback({prediction.id: "cat"})
+    assert read_parts(backend) == damaged
+    with durable() as third:
+        third.forget()
+        assert third.configure().bank_size == 0
+
+
+def test_other_weights_are_refused_and_the_state_is_left(durable, backend, tiny):
+    with durable() as first:
+        first.predict(picture())
+    before = read_parts(backend)
+    module = first.encoder.source.network.model
+    module.fc.bias.data += 1e-3
+    with pytest.raises(acclimate.StateError, match="other weights"), durable(model=module):
+        pass
+    assert read_parts(backend) == before
+
+
+def test_one_server_at_a_time_writes_a_stream(durable):
+    with durable() as second:
+        with durable() as first:
+            (prediction,) = first.predict(picture(1))
+            first.feedback({prediction.id: "cat"})
+            assert second.predict(pictures(1, 2, 3))[0].label == "cat"
+            with pytest.raises(acclimate.StateError, match="Another server"):
+                second.feedback({prediction.id: "dog"})
+            first.predict(picture(4))
+        wait_until(lambda: not second.keeper.count_unsaved())
+        info = second.feedback({prediction.id: "dog"})
+    assert (info.bank_size, info.labels) == (2, 1)
+
+
+@pytest.mark.parametrize("backend", ["redis"], indirect=True)
+def test_a_redis_that_comes_back_empty_is_filled_again(durable, backend):
+    with durable() as adapter, backend.connect() as redis:
+        first, _ = adapter.predict(pictures(1, 2))
+        adapter.feedback({})
+        redis.flushall()
+        adapter.feedback({first.id: "cat"})
+        assert {"row/0", "row/1"} < read_parts(backend).keys()
+
+
+@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+def test_a_full_database_refuses_feedback_and_loses_nothing(durable, backend):
+    with durable() as adapter:
+        (first,) = adapter.predict(picture())
+        adapter.feedback({})
+        adapter.keeper.store._database.execute("PRAGMA max_page_count = 1")
+        adapter.predict(pictures(*range(1, 100)))
+        with pytest.raises(acclimate.StateError, match="full"):
+            adapter.feedback({first.id: "cat"})
+        adapter.keeper.store._database.execute("PRAGMA max_page_count = 100000")
+    with closing(sqlite3.connect(f"{backend.address}/streams.sqlite")) as database:
+        assert database.execute("PRAGMA integrity_check").fetchone() == ("ok",)
+    assert "row/99" in read_parts(backend)
+
+
+def test_a_graceful_stop_finishes_its_requests_into_the_default_state_folder(tiny_flags, tmp_path):
+    home = {"ACCLIMATE_STATE": "", "XDG_STATE_HOME": str(tmp_path)}
+    with serving(*tiny_flags, env=home) as server, ThreadPoolExecutor() as pool:
+        assert str(tmp_path) in server.banner
+        reply = pool.submit(server.post, "/predict", files=files(*range(400)))
+        wait_until(lambda: server.read_metrics()["acclimate_queue_depth",] or reply.done())
+        server.process.send_signal(signal.SIGTERM)
+        assert (reply.result().status_code, server.process.wait()) == (200, 0)
+    with serving(*tiny_flags, env=home) as server:
+        assert server.get("/streams/default").json()["bank_size"] == 400
+
+
+def test_kill_9_loses_no_acknowledged_label(tiny_flags, backend):
+    tally = kill_repeatedly([*tiny_flags, "--state", backend.address], kills=2)
+    assert tally["feedback 200"] > 0
+    assert tally["labels lost"] == tally["unreadable streams"] == 0
+
+
+def test_an_outage_shows_in_the_metrics_the_log_and_a_503(tiny_flags, tmp_path):
+    with (
+        RedisServer(tmp_path) as redis,
+        (tmp_path / "log").open("w") as log,
+        serving(*tiny_flags, "--state", redis.address, log=log) as server,
+    ):
+        (prediction,) = server.post("/predict", files=files(1)).json()["predictions"]
+        feedback = {"labels": [{"id": prediction["id"], "label": "cat"}]}
+        with redis.broken():
+            wait_until(lambda: server.read_metrics()["acclimate_store_failing",])
+            refusal = server.post("/feedback", json=feedback)
+            assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
+            assert server.post("/predict", files=files(2)).is_success
+            assert server.get("/health/ready").is_success
+        wait_until(lambda: not server.read_metrics()["acclimate_store_failing",])
+        assert server.post("/feedback", json=feedback).json()["bank_size"] == 2
+    lines = (tmp_path / "log").read_text()
+    assert "error" in [json.loads(line)["level"] for line in lines.splitlines()]
+    assert "hunter2" not in lines + server.banner + refusal.text

@@ -1,0 +1,143 @@
+"""The contract of every engine, the choice among them, and the device's way of cropping."""
+
+import logging
+import pkgutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import acclimate
+from acclimate.device_crops import Canvas
+from acclimate.engines import choice, graphs
+from acclimate.engines.eager import EagerEngine
+from acclimate.engines.samples import draw_check_crops
+from acclimate.loading import load_generic, load_source
+from tests.helpers import DEVICES, needs_cuda, picture, pictures
+
+CPU = torch.device("cpu")
+ALL_ENGINES = [
+    pytest.param(device, *offer, marks=[needs_cuda] if device == "cuda" else [])
+    for device, offers in choice.ENGINES.items()
+    for offer in offers
+]
+
+
+@pytest.mark.parametrize(("device", "precision", "path"), ALL_ENGINES)
+def test_an_engine_agrees_with_fp32_and_no_image_depends_on_its_batch(device, precision, path):
+    device = torch.device(device)
+    if precision == "bf16" and not choice.has_bf16(device):
+        pytest.skip("no bf16 here")
+    model = load_source("resnet18.a1_in1k")
+    crops, engine = draw_check_crops(model.preprocessing)[:11], pkgutil.resolve_name(path)
+    engine = engine(model, device, precision)
+    outputs, references = engine.run(crops), EagerEngine(model, device, "fp32").run(crops)
+    for output, reference, alone in zip(outputs, references, engine.run(crops[4:5]), strict=True):
+        assert output.dtype == torch.float32
+        assert choice.measure_agreement(output, reference) > (0.9 if precision == "int8" else 0.99)
+        rounding = 0 if engine.runtime == "OpenVINO" else 0.02 * float(alone.abs().max())
+        torch.testing.assert_close(alone[0], output[4], atol=rounding, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["mobilenetv3_large_100.ra_in1k", "efficientnet_b0.ra_in1k"])
+def test_auto_turns_down_int8_for_a_model_that_it_spoils(name, caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "acclimate")
+    model = load_source(name)
+    first = choice.choose_engine(model, CPU, "auto")
+    assert first.precision != "int8"
+    assert "int8-VinoEngine agrees 0." in caplog.text
+
+    # The second start neither converts nor measures.
+    monkeypatch.setattr("acclimate.engines.vino._convert", None)
+    monkeypatch.setattr(choice, "measure_agreement", None)
+    assert str(choice.choose_engine(model, CPU, "auto")) == str(first)
+
+
+def test_auto_keeps_int8_for_the_default_extractor():
+    model = load_generic(acclimate.options.GENERIC)
+    assert choice.choose_engine(model, CPU, "auto").precision == "int8"
+
+
+class Branching(nn.Module):
+    def forward(self, images):
+        means = images.mean((2, 3))
+        return means if images.max() > -1.5 else -means
+
+
+def test_a_module_that_branches_on_pixels_is_not_traced():
+    model = load_source(Branching())
+    black = torch.zeros(1, 3, 224, 224, dtype=torch.uint8)
+    assert (choice.choose_engine(model, CPU, "auto").run(black)[0] > 0).all()
+    with pytest.raises(acclimate.SettingError, match="cannot run in int8"):
+        choice.choose_engine(model, CPU, "int8")
+
+
+def test_no_telemetry_is_loaded():
+    program = (
+        "import acclimate.engines.vino, nncf.telemetry as n, openvino.tools.ovc.convert_impl as o\n"
+        "print(type(n.telemetry).__name__, o.tm.__name__)"
+    )
+    used = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert used[-2:] == ["MagicMock", "openvino.tools.ovc.telemetry_stub"]
+
+
+class ReplayedOnTheCpu(graphs.GraphEngine):
+    def record(self, crops):
+        """Like a graph, it reads fixed inputs and writes over its outputs."""
+        outputs = self.forward(crops)
+        return lambda: [
+            old.copy_(new) for old, new in zip(outputs, self.forward(crops), strict=True)
+        ]
+
+
+def test_buckets_pad_a_batch_and_earlier_outputs_survive_later_passes():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Flatten(), nn.Linear(48, 3))
+    model = load_source(module, preprocessing=acclimate.Preprocessing(size=4))
+    engine, crops = ReplayedOnTheCpu(model, CPU, "fp32"), torch.randint(256, (19, 3, 4, 4)).byte()
+    torch.testing.assert_close(engine.run(crops), EagerEngine(model, CPU, "fp32").run(crops))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@given(
+    sizes=st.lists(st.tuples(st.integers(20, 300), st.integers(20, 300)), min_size=1, max_size=3),
+    crop_pct=st.sampled_from([0.875, 0.95, 1.0]),
+    interpolation=st.sampled_from(["bilinear", "bicubic"]),
+)
+def test_the_device_crops_as_timm_does(device, sizes, crop_pct, interpolation):
+    wanted = acclimate.Preprocessing(size=48, crop_pct=crop_pct, interpolation=interpolation)
+    images = [picture(size=size).effect_spread(4) for size in sizes]
+    crops = Canvas(list(map(np.asarray, images)), torch.device(device)).crop(wanted).cpu()
+    assert (crops.int() - torch.stack(list(map(wanted.crop, images)))).abs().max() <= 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_large_and_small_pictures_keep_their_places_in_a_batch(tiny, device):
+    encoder = acclimate.Adapter(**tiny, device=device, precision="fp32").encoder
+    images = [picture(seed, (900, 700) if seed % 3 == 0 else (90, 70)) for seed in range(7)]
+    batches = []
+    for encoder.crops_on_device in (False, True):
+        prepared = list(map(encoder.prepare, images))
+        batches.append(encoder.encode(prepared))
+    assert sum(image.pixels is not None for image in prepared) == 4
+    torch.testing.assert_close(*(each.generic_features for each in batches), atol=2e-3, rtol=0)
+
+
+class Hungry(nn.Module):
+    def forward(self, images):
+        if len(images) > 3:
+            raise torch.OutOfMemoryError
+        return images.mean((2, 3))
+
+
+def test_running_out_of_memory_splits_the_batch(tiny):
+    adapter = acclimate.Adapter(
+        Hungry(), generic=tiny["generic"], method="source", precision="fp32"
+    )
+    images = pictures(*range(11))
+    assert adapter.predict(images) == [adapter.predict(image)[0] for image in images]
