@@ -1,0 +1,116 @@
+"""Plays a stream with a learner, and keeps every method's score on disk."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from acclimate.devices import choose_device, has_bf16
+from acclimate.learners import Lesson, find_learner
+from acclimate.learners.pseudo_source import POSITIVES
+from acclimate.learners.pstarc import Pstarc, attraction, consistency, dispersion
+from acclimate.learning import LearningSettings
+from acclimate.loading import load_source
+from acclimate.options import GENERIC, LEARNERS
+from acclimate.search import search_torch
+from acclimate.stream import Stream
+from acclimate.trainee import Trainee
+from benchmarks.features import FeatureCache
+from benchmarks.scoring import Score, score
+from benchmarks.streams import Case
+
+METHODS = ("source", "robust-knn", "consensus")
+_load_source = cache(load_source)
+
+
+class _Ablated(Pstarc):
+    weights = (1, 1, 1)
+
+    def measure_loss(
+        self, logits: Tensor, strong: Tensor, features: Tensor, lesson: Lesson
+    ) -> Tensor:
+        plain = logits.softmax(1)
+        positives = self.find_positives(plain.detach(), features, lesson)
+        terms = consistency(plain, strong.softmax(1)), attraction(plain, positives)
+        return torch.stack([*terms, dispersion(plain)]) @ logits.new_tensor(self.weights)
+
+
+class Taught(Pstarc):
+    """The `consensus` pseudolabels take the place of the pseudo-source neighbours."""
+
+    def find_positives(self, plain: Tensor, features: Tensor, lesson: Lesson) -> Tensor:
+        return POSITIVES * lesson.opinion
+
+
+LEARNERS["taught"] = f"{__name__}:Taught"
+ABLATIONS = {"no dispersion": (1, 1, 0), "no attraction": (1, 0, 1), "no consistency": (0, 1, 1)}
+for _name, _weights in ABLATIONS.items():
+    _attribute = _name.title().replace(" ", "")
+    globals()[_attribute] = type(_attribute, (_Ablated,), {"weights": _weights})
+    LEARNERS[_name] = f"{__name__}:{_attribute}"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    without: dict[str, Score]
+    """By method, as is `learned`."""
+    learned: dict[str, Score]
+    steps: int
+    rollbacks: int
+    share_in_use: float
+
+
+@dataclass(frozen=True)
+class LearnerRun:
+    case: Case
+    learner: str
+    guard: bool = False
+    step_images: int = 64
+    request_images: int = 0
+    """0 sends one step's images a request."""
+
+    def outcome(self, features: FeatureCache) -> Outcome:
+        settings = self.learner, self.guard, self.step_images, self.request_images
+        name = " ".join(map(str, (self.case.name, *settings)))
+        path = features.folder.parent / "learners" / f"{name.replace('/', '-')[-200:]}.json"
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(json.dumps(asdict(self._play(features))))
+        stored = json.loads(path.read_text())
+        for key in ("without", "learned"):
+            stored[key] = {method: Score(**each) for method, each in stored[key].items()}
+        return Outcome(**stored)
+
+    @torch.no_grad()
+    def _play(self, features: FeatureCache) -> Outcome:
+        images, truth, scored = self.case.build(features, [GENERIC], seed=0)
+        source, device = _load_source(features.locate(self.case.model)), choose_device("cpu")
+        stream = Stream(
+            "", method="consensus", bank_capacity=self.case.bank_capacity, search=search_torch
+        )
+        stream.use_learner(
+            LearningSettings(learner=self.learner, guard=self.guard, step_images=self.step_images),
+            lambda name: find_learner(name)(Trainee(source, device, bf16=has_bf16(device))),
+        )
+        without, learned = ({name: list[Tensor]() for name in METHODS} for _ in range(2))
+        in_use = 0
+        for positions in torch.arange(len(images)).split(self.request_images or self.step_images):
+            batch = images.select(positions.tolist())
+            crops = [source.preprocessing.crop(self.case.view(features, id_)) for id_ in batch.ids]
+            stream.answer(replace(batch, crops=crops))
+            # Training does not depend on the method, so one run serves them all.
+            rows, is_used = stream.bank.find_rows(batch.ids), stream.describe().learner_in_use
+            for name in METHODS:
+                without[name].append(stream.find_method(name).label(rows))
+                learned[name].append(stream.find_method(name, learned=is_used).label(rows))
+            in_use += is_used * len(batch)
+
+        def score_all(answers: dict[str, list[Tensor]]) -> dict[str, Score]:
+            return {n: score(torch.cat(each)[scored], truth[scored]) for n, each in answers.items()}
+
+        info = stream.describe()
+        return Outcome(
+            score_all(without), score_all(learned), info.steps, info.rollbacks, in_use / len(images)
+        )
