@@ -99,7 +99,7 @@ class RedisServer:
 
     def __enter__(self) -> Self:
         settings = {"port": self._port, "bind": "127.0.0.1", "dir": self._folder}
-        settings |= {"appendonly": "yes", "requirepass": "hunter2"}
+        settings |= {"appendonly": "yes", "appendfsync": "always", "requirepass": "hunter2"}
         flags = [str(part) for name, value in settings.items() for part in (f"--{name}", value)]
         self._process = subprocess.Popen(["redis-server", *flags], stdout=subprocess.DEVNULL)
         wait_until(self._answers)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -88,3 +89,12 @@ def test_an_old_image_posted_again_stays_long_enough_to_be_labelled():
     answer(stream, images.select(range(10)))
     answer(stream, images.select(range(100, 110)))
     assert set(images.ids[:10]) <= set(stream.bank.ids)
+
+
+def test_running_out_of_memory_leaves_the_bank_whole(monkeypatch):
+    bank = Bank(64)
+    bank.add(encoded(2))
+    monkeypatch.setattr(torch.Tensor, "new_zeros", Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(torch.OutOfMemoryError):
+        bank.add(encoded(9, seed=1))
+    assert len(bank) == len(bank.logits) == 2

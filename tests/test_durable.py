@@ -3,6 +3,8 @@
 import json
 import signal
 import sqlite3
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -41,7 +43,7 @@ def test_a_restart_keeps_banks_labels_settings_weights_and_deletions(durable, ad
         adapter.configure(method="knn", learner="pstarc", guard=False, step_images=4)
         while (
             not adapter.describe().steps
-            or adapter.registry.streams["", "default"].learning._gathered
+            or adapter.registry.streams["", "default"].learning.gathered
         ):
             (last,) = adapter.predict(picture(adapter.describe().images))
         adapter.feedback({last.id: "dog"})
@@ -154,10 +156,56 @@ def test_one_server_at_a_time_writes_a_stream(durable):
 def test_a_redis_that_comes_back_empty_is_filled_again(durable, backend):
     with durable() as adapter, backend.connect() as redis:
         first, _ = adapter.predict(pictures(1, 2))
-        adapter.feedback({})
+        adapter.feedback({first.id: "cat"})
+        before = read_parts(backend)
         redis.flushall()
+        wait_until(lambda: read_parts(backend).items() >= before.items())
+
+
+@pytest.mark.parametrize("backend", ["redis"], indirect=True)
+def test_a_label_that_waits_behind_a_failing_write_is_stored(durable, backend, monkeypatch):
+    with durable() as adapter, backend.connect() as redis:
+        (first,) = adapter.predict(picture(1))
+        adapter.feedback({})
+        write, writing = adapter.keeper.store.write, threading.Event()
+
+        def write_late(*arguments):
+            writing.set()
+            time.sleep(0.3)
+            return write(*arguments)
+
+        monkeypatch.setattr(adapter.keeper.store, "write", write_late)
+        redis.flushall()
+        adapter.predict(picture(2))
+        assert writing.wait(60)
         adapter.feedback({first.id: "cat"})
         assert {"row/0", "row/1"} < read_parts(backend).keys()
+
+
+@pytest.mark.parametrize("backend", ["redis"], indirect=True)
+def test_a_full_redis_refuses_feedback_and_lets_streams_be_deleted(durable, backend):
+    with durable() as first:
+        first.predict(picture(), stream="old")
+        (prediction,) = first.predict(picture())
+    with backend.connect() as redis:
+        redis.config_set("maxmemory", 1)
+        with durable() as second:
+            second.forget("old")
+            with pytest.raises(acclimate.StateError, match="memory"):
+                second.feedback({prediction.id: "cat"})
+            redis.config_set("maxmemory", 0)
+    assert (read_parts(backend, "old"), "row/0" in read_parts(backend)) == ({}, True)
+
+
+def test_a_sparse_stream_keeps_the_images_of_its_next_step(durable, monkeypatch):
+    monkeypatch.setattr(keeper, "IDLE_SECONDS", 0)
+    with durable() as adapter:
+        adapter.configure(learner="bn", step_images=4)
+        for seed in range(4):
+            adapter.predict(picture(seed))
+            adapter.predict(picture(), stream="plain")
+            wait_until(lambda: adapter.key("plain") not in adapter.registry.streams)
+        assert adapter.describe().steps == 1
 
 
 @pytest.mark.parametrize("backend", ["sqlite"], indirect=True)

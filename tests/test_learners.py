@@ -189,3 +189,11 @@ def test_a_learner_changes_its_own_stream_alone(tiny, learner, model, device):
     adapter.forget("a")
     adapter.configure("a", **settings)
     assert device == "cuda" or adapter.predict(images, stream="a") == learned
+
+
+def test_in_bf16_the_answer_comes_from_the_weights_after_the_step(tiny):
+    settings = {"learner": "pstarc", "guard": False, "step_images": 4, "learning_rate": 0.1}
+    adapter = acclimate.Adapter(**tiny, **settings, method="source", precision="bf16")
+    stepped = adapter.predict(pictures(1, 2, 3, 4))
+    assert adapter.describe().steps == 1
+    assert adapter.predict(pictures(1, 2, 3, 4)) == stepped

@@ -10,7 +10,7 @@ import timm
 import torch
 from safetensors.torch import load_file
 
-from acclimate import SettingError
+from acclimate import ModelError, SettingError
 from acclimate.offline import recipes, training
 from acclimate.offline.schedule import RECIPES, VOTERS, Schedule
 from acclimate_service import adapt as command
@@ -94,6 +94,12 @@ def test_too_few_distinct_images_are_refused_and_nothing_is_left(adapt, tmp_path
     with pytest.raises(SettingError, match="has 3 distinct"):
         adapt(tmp_path, Path(tmp_path, "out"))
     assert not list(tmp_path.glob("out*"))
+
+
+def test_a_run_that_diverges_writes_no_model(images, adapt, tmp_path):
+    with pytest.raises(ModelError, match="no longer finite"):
+        adapt(images, tmp_path / "out", epochs=1, learning_rate=1e30)
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("method", VOTERS)

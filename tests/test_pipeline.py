@@ -133,13 +133,15 @@ def test_a_stuck_step_holds_up_its_own_stream_alone(pipeline, monkeypatch, caplo
         raise RuntimeError("late fault")
 
     monkeypatch.setattr(Bn, "step", step)
-    pipeline.adapter.configure("pupil", learner="bn", step_images=3)
+    for name in ("pupil", "classmate"):
+        pipeline.adapter.configure(name, learner="bn", step_images=3)
 
     async def send():
         timed_out = post(pipeline, "pupil", pictures(1, 2, 3))
         await until(gate.reached.is_set)
         timed_out.cancel()
         await asyncio.wait([timed_out])
+        assert len(await post(pipeline, "classmate", pictures(1))) == 1
         again = post(pipeline, "pupil", pictures(1, 2, 3, 4))
         assert len(await post(pipeline, "other", pictures(5, 6, 7))) == 3
         with pytest.raises(OverloadedError, match="learners"):

@@ -160,19 +160,22 @@ class Bank:
         }
         if "learned_logits" in self.columns:
             values |= {learned: values[frozen] for frozen, learned in _LEARNED.items()}
+        # First, so that running out of memory leaves the bank as it was.
+        for name, value in values.items():
+            self.columns[name] = self.grow(self.columns.get(name, value[:0]), len(batch))
         rows = self._claim_rows(list(batch.ids), kept)
         for name, value in values.items():
-            self.columns[name] = self.grow(self.columns.get(name, value[:0]))
             self.columns[name][rows] = value
         self.written_rows.update(rows)
         self.clock += len(batch)
         self._mark_echoes()
 
-    def grow(self, column: Tensor) -> Tensor:
+    def grow(self, column: Tensor, coming: int = 0) -> Tensor:
         """Makes room for every row. Columns double, so that a quiet stream stays small."""
-        if len(column) >= len(self):
+        needed = min(self.capacity, len(self) + coming)
+        if len(column) >= needed:
             return column
-        extra = min(self.capacity, 2 * len(self)) - len(column)
+        extra = min(self.capacity, 2 * needed) - len(column)
         return torch.cat([column, column.new_zeros(extra, *column.shape[1:])])
 
     def _measure_novelty(self, features: Tensor) -> Tensor:

@@ -1,10 +1,18 @@
 """Similarity that means the same whatever an extractor's cosine scale."""
 
+import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import linear, normalize
 
 # A few rows say little about where the stream's centre is, so it starts at the origin.
 _CENTRE_PRIOR_ROWS = 8
+
+
+def multiply(first: Tensor, second: Tensor) -> Tensor:
+    """A large `first @ second`. On an AMD processor, oneDNN takes half the time of torch's MKL."""
+    if first.is_cpu and torch.backends.mkldnn.is_available():
+        return linear(first.to_mkldnn(), second.T).to_dense()
+    return first @ second
 
 
 def find_centre(features: Tensor) -> Tensor:

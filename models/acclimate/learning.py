@@ -61,6 +61,11 @@ class Learning:
         """Whether answers come from the learner's weights."""
         return self.record.shows_gain if self.settings.guard else self.steps > 0
 
+    @property
+    def gathered(self) -> int:
+        """Images that wait for the next step. Being pixels, they are never stored."""
+        return len(self._gathered)
+
     def count_bytes(self) -> int:
         """Between steps, with room for the images of the next."""
         preprocessing = self.learner.trainee.source.preprocessing

@@ -62,8 +62,11 @@ def build_predictions(
 
 
 def _rank(probabilities: Tensor, labels: Labels, k: int) -> list[list[ClassScore]]:
-    # bf16 logits do tie. Unlike topk, a stable sort settles ties as argmax does, for every k.
-    confidences, classes = torch.sort(probabilities, dim=1, descending=True, stable=True)
+    if k == 1:
+        confidences, classes = probabilities.max(1, keepdim=True)
+    else:
+        # bf16 logits do tie. Unlike topk, a stable sort settles ties as max does.
+        confidences, classes = torch.sort(probabilities, dim=1, descending=True, stable=True)
     return [
         [ClassScore(labels.names[index], index, value) for index, value in zip(*row, strict=True)]
         for row in zip(classes[:, :k].tolist(), confidences[:, :k].tolist(), strict=True)

@@ -76,4 +76,5 @@ class Trainee:
         return found
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16)
+        # Inside a caller's autocast, cached casts would outlive the step that changes the weights.
+        return torch.autocast(self.device.type, torch.bfloat16, self._bf16, cache_enabled=False)

@@ -3,26 +3,31 @@
 import asyncio
 import contextvars
 import logging
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeVar
 from weakref import WeakValueDictionary
 
+import torch
+
 from acclimate.registry import StreamKey
 
 T = TypeVar("T")
-Lane = Literal["label", "learn", "store"]
+Lane = Literal["label", "step", "slow"]
+"""`slow` is for what may wait for the store, or runs a learner's weights without a step."""
 
 logger = logging.getLogger(__name__)
 
 # Few, since memory grows with every thread that runs torch. One step at a time bounds its peak.
-_THREADS: dict[Lane, int] = {"label": 2, "learn": 1, "store": 4}
+_THREADS: dict[Lane, int] = {"label": 2, "step": 1, "slow": 4}
 
 
 class Lanes:
     def __init__(self) -> None:
         self._pools = {lane: ThreadPoolExecutor(count, lane) for lane, count in _THREADS.items()}
         self._turns = WeakValueDictionary[StreamKey, asyncio.Lock]()
+        self._confine_labelling()
 
     async def run(self, key: StreamKey, choose: Callable[[], Lane], work: Callable[[], T]) -> T:
         """Waits for the stream's earlier work. Once begun, `work` is finished even if cancelled."""
@@ -41,6 +46,20 @@ class Lanes:
     def close(self) -> None:
         for pool in self._pools.values():
             pool.shutdown()
+
+    def _confine_labelling(self) -> None:
+        """Its operations are small, and helper threads would only spin on the engines' cores."""
+        cores, everyone = torch.get_num_threads(), threading.Barrier(_THREADS["label"])
+
+        def confine(_: int) -> None:
+            # A thread's first use of torch would set the number back.
+            torch.get_num_threads()
+            torch.set_num_threads(1)
+            everyone.wait()
+
+        list(self._pools["label"].map(confine, range(everyone.parties)))
+        # Each call also sets the default of threads that are yet to start.
+        torch.set_num_threads(cores)
 
 
 def _log_late_error(finished: asyncio.Future[Any]) -> None:

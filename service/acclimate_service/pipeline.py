@@ -65,7 +65,7 @@ class Pipeline:
             batch = await asyncio.wrap_future(self._scheduler.encode(prepared))
             self.healthy = True
             answer = partial(self._answer, batch, key, top_k, explain)
-            return await self._lanes.run(key, partial(self._choose_lane, key), answer)
+            return await self._lanes.run(key, partial(self._choose_lane, key, len(batch)), answer)
         except AcclimateError:
             raise
         except Exception as error:
@@ -77,7 +77,7 @@ class Pipeline:
 
     async def call(self, key: StreamKey, function: Callable[[], T]) -> T:
         """Changes to a stream go through here, so that they keep their place among its batches."""
-        return await self._lanes.run(key, lambda: "store", function)
+        return await self._lanes.run(key, lambda: "slow", function)
 
     def close(self) -> None:
         self._scheduler.close()
@@ -87,10 +87,13 @@ class Pipeline:
         stream = self.adapter.registry.streams.get(key)
         return (stream.settings if stream else self.adapter.learning).learner != NO_LEARNER
 
-    def _choose_lane(self, key: StreamKey) -> Lane:
-        if self._learns(key):
-            return "learn"
-        return "label" if key in self.adapter.registry.streams else "store"
+    def _choose_lane(self, key: StreamKey, images: int) -> Lane:
+        stream = self.adapter.registry.streams.get(key)
+        if not self._learns(key):
+            return "label" if stream else "slow"
+        gathered = stream.learning.gathered if stream and stream.learning else 0
+        settings = stream.settings if stream else self.adapter.learning
+        return "step" if gathered + images >= settings.step_images else "slow"
 
     def _answer(
         self, batch: Encoded, key: StreamKey, top_k: int, explain: bool

@@ -25,7 +25,9 @@ class GraphEngine(EagerEngine):
         self._input = torch.zeros(shape, dtype=torch.uint8, device=device).contiguous(
             memory_format=torch.channels_last
         )
+        # Graphs share their memory only if they are captured on one stream.
         self._pool: Any = None
+        self._side: torch.cuda.Stream | None = None
         # The largest first, so that the others fit into the memory that it took.
         self._replays = {size: self.record(self._input[:size]) for size in reversed(BUCKETS)}
 
@@ -38,7 +40,7 @@ class GraphEngine(EagerEngine):
     def record(self, crops: Tensor) -> Replay:
         with torch.cuda.device(self.device):
             # Lazy set-up, such as cuDNN's and the compiler's, must happen outside the capture.
-            side = torch.cuda.Stream()
+            side = self._side = self._side or torch.cuda.Stream()
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
                 for _ in range(2):

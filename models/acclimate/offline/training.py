@@ -22,6 +22,7 @@ from acclimate.trainee import Trainee
 # The size of the authors' bank. A larger collection is shuffled into rounds of at most this.
 _LARGEST_ROUND = 16_384
 _ROWS_A_VOTE = 256
+_LAST_REFRESH = 2048
 _CHECKPOINT = "checkpoint"
 
 
@@ -62,8 +63,7 @@ class Training:
         for number in range(done, self._rounds):
             self._train_round(number, progress)
             workspace.save(_CHECKPOINT, self._recipe.tensors(), {"rounds": str(number + 1)})
-        if self._trainee.batch_norms:
-            self._refresh(self._choose_images(0)[:2048], adapted=True)
+        self._refresh(self._choose_images(0)[:_LAST_REFRESH], adapted=True)
 
     def _choose_images(self, number: int) -> Tensor:
         epoch, part = divmod(number, self._rounds_an_epoch)
@@ -102,7 +102,7 @@ class Training:
             outputs.append(self._trainee.run(crops, training=adapted))
         logits, features = map(torch.cat, zip(*outputs, strict=True))
         if not logits.isfinite().all():
-            raise ModelError("The model's output is no longer finite: lower the learning rate.")
+            raise ModelError("The model's output is no longer finite: use a lower learning rate.")
         generic = self._collection.generic_features[images].to(logits.device)
         return Encoded(list(map(str, images.tolist())), logits, normalize(features), generic)
 

@@ -57,6 +57,10 @@ class Store(ABC):
         """Stores the identity of the models unless there is one, and returns the stored one."""
 
     @abstractmethod
+    def ping(self) -> str:
+        """Returns a token that changes whenever the store may have lost writes."""
+
+    @abstractmethod
     def renew(self, holder: str, seconds: float = LEASE_SECONDS) -> None:
         """Extends all the holder's leases. With 0, ends them."""
 

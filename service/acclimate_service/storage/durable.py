@@ -15,7 +15,6 @@ from acclimate.stream import Stream, StreamInfo
 from acclimate_service.storage import (
     LeaseHeldError,
     LeaseLostError,
-    OutOfStepError,
     Store,
     Write,
 )
@@ -40,6 +39,8 @@ class DurableRegistry(Registry):
         self.links: dict[StreamKey, Link] = {}
         self.outage: StateError | None = None
         """Set while the store does not answer, so that requests do not wait for it."""
+        self.write_failure: StateError | None = None
+        """Set while it answers but cannot be written, as when its disk is full."""
         self._restore = restore
 
     @contextlib.contextmanager
@@ -85,32 +86,13 @@ class DurableRegistry(Registry):
         found = {name: StreamInfo(**json.loads(summary)) for name, summary in stored}
         return list((found | {each.name: each for each in super().describe_all(owner)}).values())
 
-    def save(self, link: Link, *, bulk: bool) -> None:
-        """Under the stream's lock: returns once the store has everything."""
-        if link.blocked:
-            raise StateError(str(link.blocked))
-        link.stage(bulk=bulk)
-        try:
-            self.write(link)
-        except OutOfStepError:
-            link.stage()
-            self.write(link)
-
-    def write(self, link: Link) -> None:
-        try:
-            link.write(self.store, self.holder)
-        except LeaseLostError as error:
-            logger.warning(str(error), extra={"stream": link.key.name})
-            link.discard()
-            link.blocked = error
-            raise
-
     def reconnect(self, link: Link) -> None:
         """Under the stream's lock: tries again to make a blocked stream the stored one."""
         self.store.acquire(link.key, self.holder)
         version, parts = self.store.read(link.key)
-        is_deleted = not parts and link.version is not None
-        if version == link.version or not (parts or is_deleted):
+        # Versions only rise, so a lower one is from a store that has lost writes.
+        is_ours = not parts if link.version is None else version <= link.version
+        if is_ours:
             link.blocked = None
             link.start_over()
         else:
@@ -119,17 +101,19 @@ class DurableRegistry(Registry):
             self.store.release(link.key, self.holder)
 
     def evict_down_to(self, size: int, idle_seconds: float = float("inf")) -> None:
-        """Stores and drops the least recently used streams, and all that are idle for longer."""
-        for link in sorted(self.links.values(), key=lambda each: each.used_at):
-            if self.bytes_held <= size and time.monotonic() - link.used_at < idle_seconds:
+        """Stores and drops the least recently used streams, and those that are idle for longer.
+
+        A stream that is gathering images for a step would lose them, so it goes last, if at all.
+        """
+        for link in sorted(self.links.values(), key=lambda each: (each.is_gathering, each.used_at)):
+            is_idle = time.monotonic() - link.used_at > idle_seconds and not link.is_gathering
+            if self.bytes_held <= size and not is_idle:
                 return
-            with self.try_lock(link) as locked, contextlib.suppress(StateError):
-                if locked and not link.blocked:
-                    self._check_reachable()
-                    self.save(link, bulk=True)
-                    self.store.release(link.key, self.holder)
+            if not link.blocked and (self.outage or self.write_failure):
+                continue
+            with self.try_lock(link) as locked:
                 if locked:
-                    self._drop(link.key)
+                    self._evict(link)
 
     @contextlib.contextmanager
     def try_lock(self, link: Link) -> Iterator[bool]:
@@ -141,6 +125,18 @@ class DurableRegistry(Registry):
         finally:
             if locked:
                 lock.release()
+
+    def _evict(self, link: Link) -> None:
+        try:
+            if not link.blocked:
+                link.save(self.store, self.holder, bulk=True)
+                self.store.release(link.key, self.holder)
+        except LeaseLostError:
+            pass
+        except StateError as error:
+            self.write_failure = error
+            return
+        self._drop(link.key)
 
     def _exists(self, key: StreamKey) -> bool:
         return key in self.streams or self._summarise(key) is not None
@@ -201,7 +197,7 @@ class DurableRegistry(Registry):
         link = self.links[key]
         link.is_dirty = True
         try:
-            self.save(link, bulk=False)
+            link.save(self.store, self.holder, bulk=False)
         except StateError:
             # What was staged holds the change that is about to be undone.
             link.start_over()
@@ -209,8 +205,7 @@ class DurableRegistry(Registry):
 
     def _drop(self, key: StreamKey) -> None:
         if link := self.links.pop(key, None):
-            link.discard()
-            link.blocked = link.blocked or StateError("The stream has left memory.")
+            link.block(StateError("The stream has left memory."))
         super()._drop(key)
 
     def _summarise(self, key: StreamKey) -> str | None:

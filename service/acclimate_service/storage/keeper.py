@@ -25,11 +25,10 @@ _MEMORY_KEPT = 0.9
 
 class Keeper:
     def __init__(self, registry: DurableRegistry, identity: str) -> None:
-        self.failure: StateError | None = None
-        """Why the last round could not write everything."""
         self.store = registry.store
         self._registry = registry
         self._identity = identity
+        self._token = self.store.ping()
         self._bulk_at = time.monotonic()
         self._stopping = threading.Event()
         # Two threads, so that a long write does not cost the leases.
@@ -42,7 +41,7 @@ class Keeper:
 
     @property
     def is_failing(self) -> bool:
-        return bool(self.failure or self._registry.outage)
+        return bool(self._registry.outage or self._registry.write_failure)
 
     def count_unsaved(self) -> int:
         links = list(self._registry.links.values())
@@ -53,14 +52,23 @@ class Keeper:
         self._stopping.set()
         for thread in self._threads:
             thread.join()
-        registry = self._registry
-        with torch.no_grad():
-            for link in list(registry.links.values()):
-                with registry.lock_of(link.key), contextlib.suppress(LeaseLostError):
+        registry, failures = self._registry, []
+        for link in list(registry.links.values()):
+            try:
+                with registry.lock_of(link.key), torch.no_grad():
                     self._reconnect(link)
                     if not link.blocked:
-                        registry.save(link, bulk=True)
-            registry.store.renew(registry.holder, 0)
+                        link.save(self.store, registry.holder, bulk=True)
+            except LeaseLostError:
+                pass
+            except StateError as error:
+                failures.append(error)
+                if registry.outage:
+                    break
+        with contextlib.suppress(StateError):
+            self.store.renew(registry.holder, 0)
+        if failures:
+            raise StateError(f"{failures[0]} The latest images of some streams are not stored.")
 
     def _repeat(self, work: Callable[[], None]) -> None:
         with torch.no_grad():
@@ -71,7 +79,7 @@ class Keeper:
                 except Exception:
                     logger.exception("Keeping the streams failed.")
                 if self.is_failing and not was_failing:
-                    cause = self._registry.outage or self.failure
+                    cause = self._registry.outage or self._registry.write_failure
                     logger.error("%s Predictions go on; feedback is refused.", cause)
                 elif was_failing and not self.is_failing:
                     logger.info("The store works again.")
@@ -79,13 +87,12 @@ class Keeper:
     def _renew(self) -> None:
         registry = self._registry
         try:
-            if registry.outage:
-                # It may have come back empty, or behind.
+            if (token := self.store.ping()) != self._token or registry.outage:
+                # It may have come back empty, or behind. The next write of each stream will tell.
                 check_identity(registry.store, self._identity)
                 for link in list(registry.links.values()):
                     link.is_dirty = True
-            registry.store.count()
-            registry.outage = None
+            self._token, registry.outage = token, None
         except StateError as error:
             registry.outage = error
         # A store that can only be read fails the writes too, and is reported there.
@@ -107,13 +114,15 @@ class Keeper:
                 continue
             try:
                 self._write(link, bulk=has_bulk)
-            except (LeaseLostError, OutOfStepError):
+            except OutOfStepError:
                 pass
+            except LeaseLostError as error:
+                logger.warning(str(error), extra={"stream": link.key.name})
             except StateError as error:
                 failure = error
             if registry.outage or self._stopping.is_set():
                 return
-        self.failure = failure
+        registry.write_failure = failure
         registry.evict_down_to(int(_MEMORY_KEPT * (registry.memory_mb << 20)), IDLE_SECONDS)
 
     def _write(self, link: Link, *, bulk: bool) -> None:
@@ -123,7 +132,7 @@ class Keeper:
                 link.stage(bulk=bulk)
                 if bulk:
                     self._bulk_at = link.bulk_checked_at = time.monotonic()
-        self._registry.write(link)
+        link.write(self.store, self._registry.holder)
 
     def _reconnect(self, link: Link) -> None:
         if link.blocked and not isinstance(link.blocked, UnreadableError):

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from acclimate.errors import StateError
 from acclimate.journal import Changes, Journal
 from acclimate.registry import StreamKey
-from acclimate_service.storage import OutOfStepError, Store, Write
+from acclimate_service.storage import LeaseLostError, OutOfStepError, Store, Write
 
 # After this many steps, a learner's weights are written whatever the load.
 MOST_UNSAVED_STEPS = 8
@@ -29,11 +29,16 @@ class Link:
         self._needs_whole = version is None
         self._staged: tuple[Changes, str, bool] | None = None
         self._staging = threading.Lock()
-        self.writing = threading.Lock()
+        self.writing = threading.RLock()
 
     @property
     def is_saved(self) -> bool:
         return not (self.is_dirty or self._staged)
+
+    @property
+    def is_gathering(self) -> bool:
+        learning = self.journal.stream.learning
+        return bool(learning and learning.gathered)
 
     def start_over(self) -> None:
         """The next write replaces the stored copy, about which nothing is known any more."""
@@ -41,9 +46,9 @@ class Link:
             self._staged, self._needs_whole, self.is_dirty = None, True, True
 
     def stage(self, *, bulk: bool = False) -> None:
-        if self.blocked:
-            return
         with self._staging:
+            if self.blocked:
+                return
             stream, is_whole = self.journal.stream, self._needs_whole
             if is_whole:
                 self.journal = Journal(stream)
@@ -70,6 +75,9 @@ class Link:
             except OutOfStepError:
                 self.start_over()
                 raise
+            except LeaseLostError as error:
+                self.block(error)
+                raise
             with self._staging:
                 if self._staged is staged:
                     self._staged = None
@@ -79,6 +87,20 @@ class Link:
                     rest = {part: new for part, new in later if changes.get(part, 0) is not new}
                     self._staged = rest, self._staged[1], False
 
-    def discard(self) -> None:
+    def save(self, store: Store, holder: str, *, bulk: bool) -> None:
+        """Under the stream's lock: returns once the store has everything."""
+        # Held throughout, or a write that fails meanwhile would take the staged changes with it.
+        with self.writing:
+            if self.blocked:
+                raise StateError(str(self.blocked))
+            self.stage(bulk=bulk)
+            try:
+                self.write(store, holder)
+            except OutOfStepError:
+                self.stage()
+                self.write(store, holder)
+
+    def block(self, reason: StateError) -> None:
         with self._staging:
+            self.blocked = reason
             self._staged, self.is_dirty = None, False

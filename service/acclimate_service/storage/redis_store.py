@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 3
 _HOLDER = "acclimate:holder:"
+_IDENTITY = "acclimate:identity"
+_LOSSLESS = {"appendonly": "yes", "appendfsync": "always"}
 _COUNT = "acclimate:count"
 
 _ACQUIRE = """
@@ -35,11 +37,17 @@ if other and other ~= holder then
     local left = redis.call('PTTL', prefix .. other)
     if left > 0 then return left end
 end
+-- Once a script has written, a full Redis lets it go on. Streams can so be deleted to make room.
+redis.call('DEL', prefix .. holder)
 redis.call('SET', prefix .. holder, 1, 'PX', lease)
 if redis.call('HSET', record, 'holder', holder) == 1 then
     redis.call('EXPIRE', record, tombstone)
 end
 return 0
+"""
+# A script, because a full Redis refuses even to read inside MULTI.
+_READ = """
+return {redis.call('HGET', KEYS[1], 'version') or 0, redis.call('HGETALL', KEYS[2])}
 """
 _RELEASE = """
 if redis.call('HGET', KEYS[1], 'holder') == ARGV[1] then
@@ -87,8 +95,11 @@ class RedisStore(Store):
             self._redis.ping()
             # Hosted Redis often withholds CONFIG.
             with contextlib.suppress(redis.ResponseError):
-                if self._redis.config_get("appendonly").get("appendonly") == "no":
-                    logger.warning("Set appendonly yes, or a restart of Redis loses labels.")
+                if not self._redis.config_get("append*").items() >= _LOSSLESS.items():
+                    logger.warning(
+                        "Redis can lose acknowledged labels if it crashes: "
+                        "run it with `appendonly yes` and `appendfsync always`."
+                    )
 
     def __str__(self) -> str:
         """Without the password."""
@@ -97,8 +108,14 @@ class RedisStore(Store):
 
     def claim(self, identity: str) -> str:
         with self._translate_errors():
-            self._redis.setnx("acclimate:identity", identity)
-            return str(self._redis.get("acclimate:identity").decode())
+            # A full Redis refuses even a SETNX that would change nothing.
+            if not self._redis.exists(_IDENTITY):
+                self._redis.setnx(_IDENTITY, identity)
+            return str(self._redis.get(_IDENTITY).decode())
+
+    def ping(self) -> str:
+        with self._translate_errors():
+            return f"{self._redis.info('server').get('run_id')} {self._redis.exists(_IDENTITY)}"
 
     def renew(self, holder: str, seconds: float = LEASE_SECONDS) -> None:
         with self._translate_errors():
@@ -118,10 +135,9 @@ class RedisStore(Store):
             self._redis.eval(_RELEASE, 1, _name("record", key), holder)
 
     def read(self, key: StreamKey) -> tuple[int, dict[str, bytes]]:
-        with self._translate_errors(), self._redis.pipeline() as together:
-            together.hget(_name("record", key), "version").hgetall(_name("parts", key))
-            version, parts = together.execute()
-        return int(version or 0), {part.decode(): content for part, content in parts.items()}
+        with self._translate_errors():
+            version, flat = self._redis.eval(_READ, 2, _name("record", key), _name("parts", key))
+        return int(version), dict(zip(map(bytes.decode, flat[::2]), flat[1::2], strict=True))
 
     def write(self, key: StreamKey, holder: str, write: Write) -> int:
         keys = _name("record", key), _name("parts", key), _summaries(key.owner), _COUNT

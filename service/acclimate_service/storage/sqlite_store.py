@@ -63,6 +63,10 @@ class SqliteStore(Store):
             database.execute("INSERT INTO identity VALUES (?)", [identity])
             return identity
 
+    def ping(self) -> str:
+        with self._transaction("DEFERRED") as database:
+            return str(database.execute("SELECT value FROM identity").fetchone())
+
     def renew(self, holder: str, seconds: float = LEASE_SECONDS) -> None:
         with self._transaction() as database:
             _renew(database, holder, seconds)

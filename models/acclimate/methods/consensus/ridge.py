@@ -7,6 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from acclimate.geometry import multiply
+
 # Wider features are projected down, since a fit costs the square of the width.
 _WIDEST = 768
 
@@ -25,7 +27,7 @@ class Ridge:
         inputs = _narrow(features - centre)
         scale = inputs.square().sum(1).mean().clamp_min(1e-12).rsqrt()
         inputs *= scale
-        gram = inputs.T @ inputs
+        gram = multiply(inputs.T, inputs)
         gram.diagonal().add_(penalty * (len(features) / 400) ** 0.25)
         return cls(centre, scale, torch.cholesky_inverse(torch.linalg.cholesky(gram))), inputs
 
@@ -34,7 +36,7 @@ class Ridge:
 
     def solve(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Weights [width, classes] and intercept [classes]."""
-        return self.inverse @ (inputs.T @ targets), targets.mean(0)
+        return multiply(self.inverse, multiply(inputs.T, targets)), targets.mean(0)
 
     def influence(self, inputs: Tensor, others: Tensor) -> Tensor:
         """[inputs, others]: the weight of each other row's target in each row's fitted value."""

@@ -8,6 +8,7 @@ from typing import Self
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from acclimate.geometry import multiply
 from acclimate.methods.consensus.constants import Constants
 from acclimate.methods.consensus.ridge import Ridge
 
@@ -48,7 +49,7 @@ class Fit:
             class_weights = (targets[-window:].mean(0) + constants.rare_share) ** -balance
             weights, intercept = ridge.solve(inputs, normalize(targets * class_weights, p=1))
             rounds.append(Round(class_weights, weights, intercept))
-            return intercept.addmm(inputs, weights)
+            return multiply(inputs, weights).add_(intercept)
 
         scores, _ = _iterate(rows, regress, constants)
         return cls(ridge, rounds, constants), scores

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 
 from acclimate.bank import UNLABELLED, Bank
+from acclimate.geometry import multiply
 from acclimate.methods.consensus.constants import Constants
 from acclimate.search import Search
 
@@ -94,7 +95,7 @@ def _describe_cosines(features: Tensor) -> tuple[float, float]:
     """Spread and skew over all pairs. Two clusters widen the spread; many give a right tail."""
     centred = normalize(features - features.mean(0))
     # Every cosine but the diagonal's.
-    pairs = (centred @ centred.T).flatten()[1:].view(len(features) - 1, -1)[:, :-1]
+    pairs = multiply(centred, centred.T).flatten()[1:].view(len(features) - 1, -1)[:, :-1]
     deviations = pairs - pairs.mean()
     spread = deviations.square().mean().sqrt().clamp_min(1e-6)
     return float(spread), float((deviations / spread).pow(3).mean())
