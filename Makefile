@@ -5,7 +5,7 @@ FAISS := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),gpu,cpu)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 REDIS := $(CURDIR)/.venv/redis
 
-.PHONY: serve test redis
+.PHONY: serve test test-gpu redis
 
 # Options go in ARGS, as in: make serve ARGS="--model resnet18.a1_in1k"
 serve: .venv/.serve
@@ -23,6 +23,11 @@ redis: | $(BIN)/pip
 	|| { command -v micromamba >/dev/null && micromamba create -y -p $(REDIS) -c conda-forge redis-server; } \
 	|| { command -v brew >/dev/null && brew install redis; } \
 	|| { $(SUDO) apt-get update && $(SUDO) apt-get install -y redis-server; }
+
+# For a GPU machine: it needs neither images nor the default models' weights.
+test-gpu: .venv/.test
+	$(BIN)/pytest -k cuda
+	$(BIN)/python -m benchmarks.speed --random-weights
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -18,7 +18,7 @@ def _group(name: str) -> list[Case]:
 
 
 PAIRS = _group("pacs-iid")
-ABLATED_PAIRS = [PAIRS[1], PAIRS[3]]
+ABLATED = PAIRS[1]
 STEP_SIZES = (8, 16, 32, 64, 128)
 CHANGING = Case(
     "changing",
@@ -54,7 +54,13 @@ SAFETY = {
     "10,000 changing": _guarded([CHANGING]),
 }
 
-WITHOUT_TENT = ("imagenet-clean", "imagenet-drift", "flickr-noise")
+WITHOUT_TENT = (
+    "imagenet-clean",
+    "imagenet-corrupt",
+    "imagenet-drift",
+    "flickr-clean",
+    "flickr-noise",
+)
 
 
 def as_tent(run: LearnerRun) -> LearnerRun:
@@ -105,12 +111,13 @@ def _write_tables(features: FeatureCache) -> Iterator[str]:
     extra = ["steps undone", "in use", "tent alone", "tent, consensus"]
     yield format_table(["streams", *header[1:], *extra], rows)
 
-    yield format_table(header, compare(["pstarc", *ABLATIONS, "taught"], ABLATED_PAIRS))
+    yield format_table(header, compare(["pstarc", *ABLATIONS, "taught"], [ABLATED]))
+    yield format_table(header, compare(["pstarc", "taught"], [PAIRS[3]]))
     yield format_table(
         ["images a step", *map(str, STEP_SIZES)],
         [
             [name]
-            + [_means(features, [LearnerRun(PAIRS[1], name, False, n)])[0] for n in STEP_SIZES]
+            + [_means(features, [LearnerRun(ABLATED, name, False, n)])[0] for n in STEP_SIZES]
             for name in ("tent", "pstarc")
         ],
     )

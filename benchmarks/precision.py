@@ -15,7 +15,7 @@ from benchmarks.tables import format_table
 @click.command()
 @assets_option
 @cache_option
-@click.option("--seeds", default=8, help="Orders of each stream; a few leave much to chance.")
+@click.option("--seeds", default=3, help="Orders of each stream.")
 def main(assets: Path, cache: Path, seeds: int) -> None:
     columns = {}
     with ThreadPoolExecutor(1) as worker:

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -33,7 +34,9 @@ def test_an_engine_agrees_with_fp32_and_no_image_depends_on_its_batch(device, pr
     device = torch.device(device)
     if precision == "bf16" and not choice.has_bf16(device):
         pytest.skip("no bf16 here")
-    model = load_source("resnet18.a1_in1k")
+    torch.manual_seed(0)
+    # A GPU machine may have no way to download weights.
+    model = load_source(timm.create_model("resnet18", pretrained=device.type == "cpu"))
     crops, engine = draw_check_crops(model.preprocessing)[:11], pkgutil.resolve_name(path)
     engine = engine(model, device, precision)
     outputs, references = engine.run(crops), EagerEngine(model, device, "fp32").run(crops)

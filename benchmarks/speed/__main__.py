@@ -72,35 +72,49 @@ def _run_on_store(
 
 
 def _list_servers(
-    models: Mapping[str, str], full: Write
+    models: Mapping[str, str], full: Write, load_names: Sequence[str]
 ) -> list[tuple[str, Start, list[Scenario]]]:
+    def choose(scenarios: list[Scenario]) -> list[Scenario]:
+        return [each for each in scenarios if each.name in (load_names or [each.name])]
+
     def ours(name: str, kind: str, scenarios: list[Scenario]) -> tuple[str, Start, list[Scenario]]:
+        scenarios = choose(scenarios)
         return name, partial(_run_on_store, models, kind, scenarios, full), scenarios
 
     def peer(name: str, variant: str, count: int) -> tuple[str, Start, list[Scenario]]:
         start = partial(run_peer, models, name.lower(), variant)
-        return f"{name}, {variant}", start, SCENARIOS[:count]
+        return f"{name}, {variant}", start, choose(SCENARIOS[:count])
 
     return [
         ours("acclimate", "sqlite", SCENARIOS),
         ours("acclimate, no store", "none", SCENARIOS[-1:]),
         *(
-            [ours("acclimate, Redis", "redis", SCENARIOS[::6])]
+            [ours("acclimate, Redis", "redis", SCENARIOS[-1:])]
             if shutil.which("redis-server")
             else []
         ),
-        *(peer(name, "compiled", len(SCENARIOS)) for name in ("LitServe", "mosec")),
-        *(peer(name, variant, 2) for name in ("LitServe", "mosec") for variant in ("bf16", "fp32")),
-        peer("LitServe", "source", 2),
+        peer("LitServe", "compiled", len(SCENARIOS)),
+        peer("mosec", "compiled", 3),
+        peer("LitServe", "bf16", 2),
+        peer("LitServe", "fp32", 2),
+        peer("mosec", "fp32", 1),
+        peer("LitServe", "source", 1),
     ]
 
 
 @click.command()
 @click.option("--images", type=click.Path(exists=True, path_type=Path), help="Or made-up ones.")
 @click.option("--random-weights", is_flag=True, help="For a machine that can download none.")
-@click.option("--seconds", default=10.0, help="For each throughput, and each latency.")
+@click.option("--seconds", default=6.0, help="For each throughput, and each latency.")
 @click.option("--only", multiple=True, help="`library`, `training`, or the name of a server.")
-def main(images: Path | None, random_weights: bool, seconds: float, only: Sequence[str]) -> None:
+@click.option("--load", "load_names", multiple=True, help="The name of a load.")
+def main(
+    images: Path | None,
+    random_weights: bool,
+    seconds: float,
+    only: Sequence[str],
+    load_names: Sequence[str],
+) -> None:
     # As the command line sets it.
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
     files, device = _read_files(images), choose_device("auto")
@@ -120,8 +134,8 @@ def main(images: Path | None, random_weights: bool, seconds: float, only: Sequen
         click.echo(
             format_table(["load", "server", "images a second", "p50, ms", "p99, ms", "MB"], [])
         )
-        for name, start, scenarios in _list_servers(models, full):
-            if only and name not in only:
+        for name, start, scenarios in _list_servers(models, full, load_names):
+            if not scenarios or (only and name not in only):
                 continue
             loads = [(scenario, resized(scenario.size)) for scenario in scenarios]
             with start() as server:

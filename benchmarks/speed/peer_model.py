@@ -5,6 +5,7 @@ It shares no code with acclimate, on purpose.
 
 import io
 import os
+from collections.abc import Callable
 from typing import Any
 
 import timm
@@ -53,18 +54,21 @@ class Models:
         config = self._source.pretrained_cfg
         self._mean, self._std = 255 * torch.tensor([config["mean"], config["std"]])[..., None, None]
         self._mean, self._std = self._mean.to(self._device), self._std.to(self._device)
-        self._forward = torch.compile(self._run) if VARIANT == "compiled" else self._run
+        self._forward: Callable[[Tensor], list[Tensor]] = self._run
+        if VARIANT == "compiled":
+            self._forward = torch.compile(self._run, dynamic=self._device.type == "cuda")
         self._banks: dict[str, list[Tensor]] = {}
         self._written: dict[str, int] = {}
+        for size in (8, 1):
+            self([("warm-up", torch.zeros(size, *config["input_size"], dtype=torch.uint8))])
 
     @torch.inference_mode()
     def __call__(self, requests: list[tuple[str, Tensor]]) -> list[Any]:
         """Each request is a stream's name and its crops."""
         crops = torch.cat([crops for _, crops in requests]).to(self._device)
-        images = ((crops - self._mean) / self._std).to(self._dtype, memory_format=self._layout)
-        # On a CPU, passes of eight are faster than larger ones.
-        size = 8 if self._is_tuned and self._device.type == "cpu" else len(images)
-        passes = [self._forward(part) for part in images.split(size)]
+        images = ((crops - self._mean) / self._std).to(self._dtype)
+        images = images.clone(memory_format=self._layout)
+        passes = [self._forward(part) for part in images.split(self._plan_passes(len(images)))]
         sizes = [len(crops) for _, crops in requests]
         outputs = (torch.cat(each).float().split(sizes) for each in zip(*passes, strict=True))
         replies = []
@@ -72,6 +76,13 @@ class Models:
             top = (own[0] if VARIANT == "source" else self._vote(stream, own)).topk(5)
             replies.append({"classes": top.indices.tolist(), "confidences": top.values.tolist()})
         return replies
+
+    def _plan_passes(self, images: int) -> list[int]:
+        """On a CPU, passes of eight are faster than larger ones, and each shape is compiled."""
+        if not self._is_tuned or self._device.type == "cuda":
+            return [images]
+        whole, rest = divmod(images, 8)
+        return [8] * whole + ([1] * rest if VARIANT == "compiled" else [rest] * bool(rest))
 
     def _run(self, images: Tensor) -> list[Tensor]:
         features = self._source.forward_head(self._source.forward_features(images), pre_logits=True)

@@ -49,6 +49,7 @@ def run_peer(models: Mapping[str, str], framework: str, variant: str) -> Iterato
     port = find_free_port()
     url = f"http://127.0.0.1:{port}"
     environment = {**os.environ, **{f"PEER_{role.upper()}": name for role, name in models.items()}}
+    environment["PYTHONWARNINGS"] = "ignore"
     environment |= {"PEER_VARIANT": variant, **(_TUNING if variant in ("bf16", "compiled") else {})}
 
     def post(stream: str, files: Sequence[bytes]) -> httpx.Request:

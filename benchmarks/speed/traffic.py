@@ -75,11 +75,9 @@ class Traffic:
         """Throughput with `clients` that never pause, then latency at the fixed rate."""
         limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
         async with httpx.AsyncClient(timeout=900, limits=limits) as self._client:
-            # Each stream and each batch size is seen once, and so loaded and compiled.
+            # Each stream is seen once, and so is in memory.
             for name in self._scenario.stream_names[1:]:
                 await self._send(self._server.post(name, self._first_files[:1]))
-            for together in range(1, 2 if self._scenario.images > 1 else clients + 1):
-                await asyncio.gather(*(self._send() for _ in range(together)))
             await self._saturate(seconds / 4, min(clients, 1 + 32 // self._scenario.images))
             watching = asyncio.create_task(self._watch_memory())
             rate = await self._saturate(seconds, clients)

@@ -16,7 +16,7 @@ import torch
 from acclimate.loading import Model
 
 # Raise it when a change to the conversion or the check outdates what is cached.
-_RECIPE = 1
+_RECIPE = 2
 
 
 @contextlib.contextmanager

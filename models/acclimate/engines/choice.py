@@ -3,7 +3,7 @@
 import logging
 import pkgutil
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -43,28 +43,34 @@ def choose_engine(model: Model, device: torch.device, precision: str) -> Engine:
     least = _LEAST_AGREEMENT["source" if isinstance(model, SourceModel) else "extractor"]
     crops = cache(lambda: draw_check_crops(model.preprocessing))
     reference = cache(lambda: EagerEngine(model, device, "fp32").run(crops())[0])
+
+    def try_engine(offered: str, path: str) -> Engine | None:
+        build: Callable[[], Engine] = cache(
+            partial(pkgutil.resolve_name(path), model, device, offered)
+        )
+        if precision != "auto":
+            return build()
+        title = f"{offered}-{path.rpartition(':')[2]}"
+        found = _recall(
+            model, device, title, lambda: measure_agreement(build().run(crops())[0], reference())
+        )
+        logger.info(
+            "%s: %s agrees %.3f with fp32, and needs %s.",
+            model.name,
+            title,
+            found,
+            least,
+        )
+        return build() if found >= least else None
+
     failure = "no engine has it on this device"
     for offered, path in _list_candidates(device, precision):
-        build = cache(lambda o=offered, p=path: pkgutil.resolve_name(p)(model, device, o))
-
-        def measure(build: Callable[[], Engine] = build) -> float:
-            return measure_agreement(build().run(crops())[0], reference())
-
-        title = f"{offered}-{path.rpartition(':')[2]}"
         try:
-            if (
-                precision == "auto"
-                and not (found := _recall(model, device, title, measure)) >= least
-            ):
-                logger.info(
-                    "%s: %s agrees %.3f with fp32, under %s.", model.name, title, found, least
-                )
-                continue
-            engine: Engine = build()
-            return engine
+            if engine := try_engine(offered, path):
+                return engine
         except Exception as error:  # Tracers and compilers fail with nearly every type.
             failure = first_line(error)
-            logger.warning("%s cannot run on %s (%s).", model.name, title, failure)
+            logger.warning("%s cannot run in %s on %s (%s).", model.name, offered, path, failure)
     if precision not in ("auto", "fp32"):
         raise SettingError(f"{model.name} cannot run in {precision} ({failure}): use auto.")
     return EagerEngine(model, device, "fp32")

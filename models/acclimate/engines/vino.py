@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import sys
 import threading
 import warnings
@@ -12,14 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timm.layers import Attention
 from torch import Tensor, nn
 from torch.jit._trace import TracerWarning
 
 from acclimate.engines import Engine, join_passes
 from acclimate.engines.cache import find_cached
 from acclimate.engines.samples import draw_calibration_crops
-from acclimate.loading import Model
+from acclimate.loading import Model, SourceModel
 
 # OpenVINO and NNCF report their use through this module, and send nothing without it.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
@@ -29,7 +29,8 @@ _CORES = torch.get_num_threads()
 # One core a pass gives the most images a second. With many, a pass takes several, for latency.
 _CORES_A_PASS = max(1, _CORES // 4)
 _PASSES = _CORES // _CORES_A_PASS
-_PRODUCTS_A_BLOCK = 4
+_ATTENTION = "ScaledDotProductAttention"
+_WEIGHTED = ("Convolution", "GroupConvolution", "MatMul")
 
 
 class VinoEngine(Engine):
@@ -96,37 +97,42 @@ def _convert(model: Model) -> Any:
         return openvino.convert_model(traced, example_input=example, input=[example.shape])
 
 
+def _list_exact_steps(graph: Any, share: float) -> list[str]:
+    """The steps that int8 would spoil. In the first `share` of a network, pale or blurred detail is
+    smaller than one level of int8; after the last layer, nothing averages an error out.
+    """
+    steps = [op for op in graph.get_ordered_ops() if op.get_type_name() != "Constant"]
+    layers = [at for at, op in enumerate(steps) if op.get_type_name() in _WEIGHTED]
+    if len(layers) < 4:
+        raise ValueError("it has too few layers to gain from int8")
+    exact = steps[: layers[math.ceil(len(layers) * share)]] + steps[layers[-2] + 2 :]
+    return [op.get_friendly_name() for op in exact]
+
+
 def _quantise(graph: Any, model: Model) -> Any:
     import nncf
-    from nncf.quantization import advanced_parameters as advanced
-    from nncf.quantization.range_estimator import RangeEstimatorParametersSet
+    from nncf.quantization import advanced_parameters, range_estimator
 
     nncf.set_log_level(logging.ERROR)
-    options: dict[str, Any] = {}
-    tuning: dict[str, Any] = {}
-    if any(isinstance(layer, Attention) for layer in model.network.modules()):
-        products = [op for op in graph.get_ordered_ops() if op.get_type_name() == "MatMul"]
-        exact = nncf.IgnoredScope(
-            # In the first block, pale or blurred detail is smaller than one step of int8.
-            names=[op.get_friendly_name() for op in products[:_PRODUCTS_A_BLOCK]],
-            types=["Convolution", "ScaledDotProductAttention"],
-            validate=False,
-        )
-        options = {"model_type": nncf.ModelType.TRANSFORMER, "ignored_scope": exact}
-        tuning = {
-            # NNCF's own 0.95 moves so much range into the weights that DINOv2 loses a tenth.
-            "smooth_quant_alphas": advanced.AdvancedSmoothQuantParameters(matmul=0.42),
-            # The last blocks' few huge activations matter, and must not be clipped.
-            "activations_range_estimator_params": RangeEstimatorParametersSet.MINMAX,
-        }
+    has_attention = any(op.get_type_name() == _ATTENTION for op in graph.get_ops())
+    share = 0.5 if isinstance(model, SourceModel) else 0.1
+    tuning = advanced_parameters.AdvancedQuantizationParameters(
+        disable_bias_correction=has_attention,
+        # NNCF's own 0.95 moves so much range into the weights that DINOv2 loses a tenth.
+        smooth_quant_alphas=advanced_parameters.AdvancedSmoothQuantParameters(matmul=0.42),
+        # The last layers' few huge activations matter, and must not be clipped.
+        activations_range_estimator_params=range_estimator.RangeEstimatorParametersSet.MINMAX,
+    )
     crops = [crop.numpy() for crop in draw_calibration_crops(model.preprocessing).split(1)]
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(None):
         return nncf.quantize(
             graph,
             nncf.Dataset(crops),
             subset_size=len(crops),
-            advanced_parameters=advanced.AdvancedQuantizationParameters(
-                disable_bias_correction=True, **tuning
+            preset=nncf.QuantizationPreset.MIXED,
+            model_type=nncf.ModelType.TRANSFORMER if has_attention else None,
+            ignored_scope=nncf.IgnoredScope(
+                names=_list_exact_steps(graph, share), types=[_ATTENTION], validate=False
             ),
-            **options,
+            advanced_parameters=tuning,
         )
