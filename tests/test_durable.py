@@ -59,6 +59,21 @@ def test_a_restart_keeps_banks_labels_settings_weights_and_deletions(durable, ad
         assert second.describe().steps > 1
 
 
+def test_new_defaults_reach_stored_streams_but_undo_no_choice_and_no_learning(durable):
+    def settings(adapter, stream):
+        adapter.predict(picture(), stream=stream)
+        return adapter.describe(stream).method, adapter.describe(stream).learner
+
+    with durable() as first:
+        first.predict(picture(), stream="plain")
+        first.configure("chosen", method="lame", learner="none")
+    with durable(method="knn", learner="tent") as second:
+        assert settings(second, "plain") == ("knn", "tent")
+        assert settings(second, "chosen") == ("lame", "none")
+    with durable() as third:
+        assert settings(third, "plain") == ("consensus", "tent")
+
+
 def test_idle_streams_leave_memory_and_come_back(durable, adapter, monkeypatch):
     with durable(stream_memory=1) as small:
         for number in range(80):

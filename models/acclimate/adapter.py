@@ -175,6 +175,7 @@ class Adapter:
             changes: dict[str, Any] = {name: new for name, new in given.items() if new is not None}
             opened.use_learner(replace(now, **changes), self.create_learner)
             opened.use_method(method or opened.method)
+            opened.chosen |= changes.keys() | ({"method"} if method else set())
         return opened.describe()
 
     def export(self, folder: PathLike, *, stream: str = options.STREAM) -> None:
@@ -198,6 +199,14 @@ class Adapter:
 
     def key(self, stream: str) -> StreamKey:
         return StreamKey(self._owner, stream)
+
+    def apply_defaults(self, stream: Stream) -> None:
+        """For all that was not chosen for the stream itself. What it has learned is never lost."""
+        if "method" not in stream.chosen:
+            stream.use_method(self.method)
+        if not stream.learning:
+            own = {name: getattr(stream.settings, name) for name in stream.chosen - {"method"}}
+            stream.use_learner(replace(self.learning, **own), self.create_learner)
 
     def create_learner(self, name: str) -> Learner:
         encoder = self.encoder
@@ -227,7 +236,7 @@ class Adapter:
         stream = Stream(
             name, method=self.method, bank_capacity=self._bank_capacity, search=self.search
         )
-        stream.use_learner(self.learning, self.create_learner)
+        self.apply_defaults(stream)
         return stream
 
 

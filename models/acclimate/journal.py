@@ -97,6 +97,7 @@ class Journal:
             "format": FORMAT,
             "method": stream.method,
             "learning": asdict(stream.settings),
+            "chosen": sorted(stream.chosen),
             "images": stream.images,
             "changed": stream.changed,
             "capacity": bank.capacity,
@@ -166,6 +167,7 @@ class Journal:
         stream = Stream(name, method=head["method"], bank_capacity=head["capacity"], search=search)
         stream.use_learner(LearningSettings(**head["learning"]), create_learner)
         stream.images, stream.changed = head["images"], head["changed"]
+        stream.chosen = frozenset(head["chosen"])
         advantages = columns.pop("advantages", None)
         rows = [_unseal(parts[f"row/{row}"]) for row in range(len(head["ids"]))]
         stream.bank.restore(head["ids"], columns | _split_rows(rows, head["row_layout"], device))

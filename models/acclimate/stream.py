@@ -50,6 +50,8 @@ class Stream:
         self.bank = Bank(bank_capacity)
         self.method = method
         self.settings = LearningSettings()
+        self.chosen: frozenset[str] = frozenset()
+        """The settings that were given for this stream. The others follow the server's."""
         self.learning: Learning | None = None
         self.images = self.changed = 0
         self.methods: dict[tuple[str, bool], Method] = {}

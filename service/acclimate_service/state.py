@@ -1,7 +1,7 @@
 """Makes an adapter's streams durable, for as long as a server runs."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from acclimate import Adapter
@@ -25,12 +25,18 @@ def keep_streams(adapter: Adapter, address: str | None) -> Iterator[Keeper | Non
     encoder, identity = adapter.encoder, describe_models(adapter.encoder)
     with contextlib.closing(open_store(address or str(default_folder(encoder)))) as store:
         check_identity(store, identity)
-        restore = partial(
-            Journal.restore,
-            search=adapter.search,
-            create_learner=adapter.create_learner,
-            device=encoder.device,
-        )
-        adapter.registry = DurableRegistry(adapter.registry, store, restore)
+        adapter.registry = DurableRegistry(adapter.registry, store, partial(_restore, adapter))
         with contextlib.closing(Keeper(adapter.registry, identity)) as keeper:
             yield keeper
+
+
+def _restore(adapter: Adapter, name: str, parts: Mapping[str, bytes]) -> Journal:
+    journal = Journal.restore(
+        name,
+        parts,
+        search=adapter.search,
+        create_learner=adapter.create_learner,
+        device=adapter.encoder.device,
+    )
+    adapter.apply_defaults(journal.stream)
+    return journal

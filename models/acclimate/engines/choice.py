@@ -36,7 +36,7 @@ ENGINES = {
     ],
 }
 # An extractor's small errors average out over a cluster; the source's are the user's answers.
-_LEAST_AGREEMENT = {"source": 0.99, "extractor": 0.98}
+_LEAST_AGREEMENT = {"source": 0.995, "extractor": 0.98}
 
 
 def choose_engine(model: Model, device: torch.device, precision: str) -> Engine:
