@@ -111,8 +111,8 @@ def _write_tables(features: FeatureCache) -> Iterator[str]:
     extra = ["steps undone", "in use", "tent alone", "tent, consensus"]
     yield format_table(["streams", *header[1:], *extra], rows)
 
-    yield format_table(header, compare(["pstarc", *ABLATIONS, "taught"], [ABLATED]))
-    yield format_table(header, compare(["pstarc", "taught"], [PAIRS[3]]))
+    for case in (ABLATED, PAIRS[4]):
+        yield format_table(header, compare(["pstarc", *ABLATIONS, "taught"], [case]))
     yield format_table(
         ["images a step", *map(str, STEP_SIZES)],
         [

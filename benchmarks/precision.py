@@ -19,7 +19,7 @@ from benchmarks.tables import format_table
 def main(assets: Path, cache: Path, seeds: int) -> None:
     columns = {}
     with ThreadPoolExecutor(1) as worker:
-        for setup in (Setup("source", seeds=seeds), Setup("consensus", seeds=seeds)):
+        for setup in (Setup("source", seeds=1), Setup("consensus", seeds=seeds)):
             for precision in ("fp32", "auto"):
                 features = FeatureCache(assets, Path(f"{cache}-{precision}"), precision)
                 scores = Results(features, worker).by_group(setup, list(main_cases()))

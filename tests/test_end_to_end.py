@@ -20,3 +20,26 @@ def test_a_server_lifts_accuracy_on_a_shifted_stream(assets, model, images, corr
     assert report["errors"] == {}
     assert accuracy["source"] == pytest.approx(55.5, abs=3)
     assert accuracy["adapted"] >= accuracy["source"] + gain
+
+
+def replay_alone(images, model, *arguments):
+    flags = ["--model", model, "--method", "source", "--limit", 384, "--json", "-", *arguments]
+    return json.loads(run("replay", images, *flags).stdout)["overall"]["class_mean_accuracy"]
+
+
+def test_guarded_pstarc_lifts_the_model_itself(assets):
+    images, model = assets / "data/pacs/cartoon", assets / "models/pacs_photo"
+    accuracy = replay_alone(images, model, "--learner", "pstarc", "--step-images", 32)
+    assert accuracy["adapted"] >= accuracy["source"] + 8
+
+
+def test_retraining_lifts_the_model_on_images_that_it_has_not_seen(assets, tmp_path):
+    paths = sorted((assets / "data/pacs/cartoon").glob("*/*.jpg"))
+    for number, path in enumerate(paths):
+        folder = tmp_path / (f"unseen/{path.parent.name}" if number % 4 else "seen")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}.jpg").symlink_to(path)
+    model = assets / "models/pacs_photo"
+    run("adapt", tmp_path / "seen", "--model", model, "--out", tmp_path / "new", "--epochs", 3)
+    before, after = (replay_alone(tmp_path / "unseen", each) for each in (model, tmp_path / "new"))
+    assert after["source"] >= before["source"] + 20

@@ -1,6 +1,7 @@
 """Too many requests at once, and very many over time."""
 
 import asyncio
+import gc
 import random
 import time
 from collections import Counter
@@ -22,6 +23,8 @@ async def overload(server: Server, seconds: float) -> dict[str, object]:
     running = Running(server.process.pid, partial(post_to_acclimate, server.base_url))
     measure = Traffic(running, scenario, files).measure
     calm = await measure(seconds=4, clients=4, images_a_second=8)
+    # A collection in this process would be timed as the server's delay.
+    gc.freeze()
     statuses, latencies, probes, memory = Counter[int](), [], [], [calm.peak_mb]
 
     async def post_at(due: float) -> None:
@@ -47,7 +50,7 @@ async def overload(server: Server, seconds: float) -> dict[str, object]:
     return {
         "sustainable images a second": round(calm.images_a_second),
         "replies": dict(statuses),
-        "slowest reply, s": {code: round(each, 2) for code, each in slowest.items()},
+        "slowest reply, s": {code: round(float(each), 2) for code, each in slowest.items()},
         "probes, ms (p50, p99, slowest)": np.percentile(probes, [50, 99, 100]).round(3) * 1000,
         "MB before, half-way, most": np.round([memory[0], memory[len(memory) // 2], max(memory)]),
         "status afterwards": server.post("/predict", content=files[0]).status_code,

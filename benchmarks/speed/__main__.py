@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import io
 import json
-import os
 import random
 import shutil
 import tempfile
@@ -115,8 +114,6 @@ def main(
     only: Sequence[str],
     load_names: Sequence[str],
 ) -> None:
-    # As the command line sets it.
-    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
     files, device = _read_files(images), choose_device("auto")
     models = {"model": options.MODEL, "generic": options.GENERIC}
     with tempfile.TemporaryDirectory() as folder:

@@ -1,7 +1,6 @@
 """The `acclimate` command. Whatever is slow to import is imported inside a command."""
 
 import dataclasses
-import os
 import sys
 from collections.abc import Callable
 from functools import partial, reduce
@@ -198,8 +197,6 @@ def _load_local_target(adapter_options: dict[str, Any]) -> "Target":
 
 
 def main() -> None:
-    # Read when torch first allocates. Page faults are otherwise half the time of a training step.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         acclimate(prog_name="acclimate")
     except AcclimateError as error:
