@@ -152,6 +152,13 @@ def test_in_process_and_over_http_agree(server, tiny_flags, labelled_folder, tmp
         assert len(plot.convert("RGB").getcolors(2**16)) > 10
 
 
+def test_a_learner_can_be_chosen_on_a_running_server(server, labelled_folder):
+    settings = ["--learner", "roid", "--no-guard", "--step-images", 4]
+    run("replay", labelled_folder, "--url", server.base_url, "--stream", "tried", *settings)
+    info = server.get("/streams/tried").json()
+    assert (info["learner"], info["guard"], info["steps"] > 0) == ("roid", False, True)
+
+
 def test_an_unlabelled_folder_gives_load_figures(server, labelled_folder, tmp_path):
     plot = tmp_path / "plot.svg"
     result = run("replay", labelled_folder / "dog", "--url", server.base_url, "--plot", plot)
