@@ -24,7 +24,15 @@ def test_the_library_needs_none_of_the_services_packages(tiny):
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "timm" in loaded
-    assert not loaded & {"fastapi", "pydantic", "redis", "faiss", "openvino", "acclimate_service"}
+    assert not loaded & {
+        "fastapi",
+        "pydantic",
+        "redis",
+        "faiss",
+        "openvino",
+        "platformdirs",
+        "acclimate_service",
+    }
 
 
 @pytest.mark.parametrize("device", DEVICES)

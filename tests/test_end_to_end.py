@@ -23,14 +23,14 @@ def test_a_server_lifts_accuracy_on_a_shifted_stream(assets, model, images, corr
 
 
 def replay_alone(images, model, *arguments):
-    flags = ["--model", model, "--method", "source", "--limit", 384, "--json", "-", *arguments]
+    flags = ["--model", model, "--method", "source", "--json", "-", *arguments]
     return json.loads(run("replay", images, *flags).stdout)["overall"]["class_mean_accuracy"]
 
 
 def test_guarded_pstarc_lifts_the_model_itself(assets):
     images, model = assets / "data/pacs/cartoon", assets / "models/pacs_photo"
-    accuracy = replay_alone(images, model, "--learner", "pstarc", "--step-images", 32)
-    assert accuracy["adapted"] >= accuracy["source"] + 8
+    accuracy = replay_alone(images, model, "--learner", "pstarc", "--batch-size", 64)
+    assert accuracy["adapted"] >= accuracy["source"] + 15
 
 
 def test_retraining_lifts_the_model_on_images_that_it_has_not_seen(assets, tmp_path):
@@ -41,5 +41,8 @@ def test_retraining_lifts_the_model_on_images_that_it_has_not_seen(assets, tmp_p
         (folder / f"{number}.jpg").symlink_to(path)
     model = assets / "models/pacs_photo"
     run("adapt", tmp_path / "seen", "--model", model, "--out", tmp_path / "new", "--epochs", 3)
-    before, after = (replay_alone(tmp_path / "unseen", each) for each in (model, tmp_path / "new"))
+    before, after = (
+        replay_alone(tmp_path / "unseen", each, "--limit", 256)
+        for each in (model, tmp_path / "new")
+    )
     assert after["source"] >= before["source"] + 20

@@ -9,7 +9,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import platformdirs
 import timm
 import torch
 
@@ -22,7 +21,9 @@ _RECIPE = 2
 @contextlib.contextmanager
 def find_cached(model: Model, name: str, write: Callable[[Path], None]) -> Iterator[Path]:
     """A folder that `write` has filled, now or at an earlier start."""
-    root = Path(os.environ.get("ACCLIMATE_CACHE") or platformdirs.user_cache_dir("acclimate"))
+    # Beside the caches of torch and the Hugging Face hub.
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "acclimate")
+    root = Path(os.environ.get("ACCLIMATE_CACHE") or default).expanduser()
     machine = f"{platform.machine()}-{torch.backends.cpu.get_cpu_capability()}"
     # The same weights can sit in another network, such as one with other pooling.
     layers = zlib.crc32(repr(model.network).encode())

@@ -110,10 +110,12 @@ def _list_exact_steps(graph: Any, share: float) -> list[str]:
 
 
 def _quantise(graph: Any, model: Model) -> Any:
+    # Importing NNCF would warn of a CUDA toolkit that nothing here needs.
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     import nncf
     from nncf.quantization import advanced_parameters, range_estimator
 
-    nncf.set_log_level(logging.ERROR)
+    logging.getLogger("nncf").setLevel(logging.ERROR)
     has_attention = any(op.get_type_name() == _ATTENTION for op in graph.get_ops())
     share = 0.5 if isinstance(model, SourceModel) else 0.1
     tuning = advanced_parameters.AdvancedQuantizationParameters(

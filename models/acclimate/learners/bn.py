@@ -1,6 +1,4 @@
-"""Schneider et al., "Improving Robustness against Common Corruptions by Covariate Shift
-Adaptation", NeurIPS 2020: normalise with the batch's own statistics.
-"""
+"""The baseline of test-time adaptation: normalise with the batch's own statistics."""
 
 from torch import Tensor
 
