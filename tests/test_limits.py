@@ -29,9 +29,9 @@ def strict(tiny_flags, tmp_path_factory):
         yield server
 
 
-def begin_posting(server, announced, sent=b"", headers=ALICE):
+def begin_posting(server, announced, headers=ALICE):
     connection = http.client.HTTPConnection(server.base_url.host, server.base_url.port)
-    connection.request("POST", "/predict", sent, {"Content-Length": announced, **headers})
+    connection.request("POST", "/predict", b"", {"Content-Length": announced, **headers})
     return closing(connection)
 
 
@@ -55,9 +55,11 @@ def test_queued_bytes_are_bounded_and_freed_when_a_client_leaves(strict):
     def post():
         return strict.post("/predict", content=PNG + bytes(2**20))
 
-    with begin_posting(strict, 2**21, bytes(2**21 - 1)):
-        wait_until(lambda: post().status_code == 429)
+    with begin_posting(strict, 2**21, headers=ALICE | {"expect": "100-continue"}) as posting:
+        # The server asks for the body only once it has made room for it.
+        assert b"100 Continue" in posting.sock.recv(100)
         refusal = post()
+        assert refusal.status_code == 429
         assert ("2 MiB of waiting" in refusal.text, refusal.headers["retry-after"]) == (True, "1")
     wait_until(lambda: post().is_success)
 
