@@ -46,9 +46,6 @@ class Encoded:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def slice(self, start: int, end: int) -> Self:
-        return type(self)(*(part[start:end] for part in vars(self).values()))
-
     def select(self, positions: Sequence[int]) -> Self:
         index = list(positions)
         return type(self)(

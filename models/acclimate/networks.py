@@ -1,11 +1,23 @@
 """Gives every kind of classifier one output: its logits and the features that they came from."""
 
-from typing import Any, TypeAlias
+import copy
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from acclimate.errors import ModelError, SettingError
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def copy_to_device(network: Network, device: torch.device) -> Network:
+    """A frozen copy, with its convolutions laid out channels last."""
+    copied = copy.deepcopy(network).requires_grad_(False).to(device)
+    for layer in copied.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.to(memory_format=torch.channels_last)
+    return copied
 
 
 class TimmClassifier(nn.Module):

@@ -1,11 +1,10 @@
 """A copy of the source model that can be trained. The source itself never changes."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
 
 from acclimate.loading import SourceModel
+from acclimate.networks import copy_to_device
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
@@ -14,10 +13,7 @@ class Trainee:
     def __init__(self, source: SourceModel, device: torch.device, *, bf16: bool) -> None:
         self.source = source
         self.device = device
-        self.network = copy.deepcopy(source.network).requires_grad_(False).to(device)
-        for layer in self.network.modules():
-            if isinstance(layer, nn.Conv2d):
-                layer.to(memory_format=torch.channels_last)
+        self.network = copy_to_device(source.network, device)
         self.batch_norms = [each for each in self.network.modules() if isinstance(each, BatchNorm)]
         self._normalise = source.preprocessing.normaliser().to(device)
         self._bf16 = bf16

@@ -75,7 +75,7 @@ class Scheduler:
             with self._metrics.stage_seconds.labels("encode").time():
                 batch = self._encoder.encode(images)
                 ends = list(accumulate(len(job.images) for job in jobs))
-                parts = [batch.slice(start, end) for start, end in pairwise([0, *ends])]
+                parts = [batch.select(range(start, end)) for start, end in pairwise([0, *ends])]
         except Exception as error:
             if len(jobs) == 1:
                 jobs[0].future.set_exception(error)

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import contextlib
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -82,8 +81,7 @@ async def _read_form(request: Request) -> list[Upload]:
         ).parse()
     except MultiPartException as error:
         raise BadRequestError(f"The form cannot be read: {error.message}") from None
-    async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(form.close)
+    try:
         for field, value in form.multi_items():
             if field != "images":
                 raise BadRequestError(
@@ -94,6 +92,8 @@ async def _read_form(request: Request) -> list[Upload]:
                 uploads.append(Upload(await value.read(), (value.filename or "")[:200]))
             else:
                 uploads.append(Upload(ImageError("text, not a file (with curl, put @ before it)")))
+    finally:
+        await form.close()
     return uploads
 
 

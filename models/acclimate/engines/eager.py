@@ -1,6 +1,5 @@
 """Plain PyTorch: it runs any model on any device, and in fp32 it is the reference."""
 
-import copy
 from collections.abc import Callable
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 
 from acclimate.engines import Engine, join_passes
 from acclimate.loading import Model
+from acclimate.networks import copy_to_device
 
 # A CPU is fastest while a pass's activations fit its cache; a GPU wants all it can get.
 _IMAGES_A_PASS = {"cpu": 8, "cuda": 256}
@@ -20,10 +20,8 @@ class EagerEngine(Engine):
         super().__init__(model, device, precision)
         self.device = device
         self._normalise = model.preprocessing.normaliser().to(device)
-        self._network = copy.deepcopy(model.network).requires_grad_(False).to(device)
+        self._network = copy_to_device(model.network, device)
         for layer in self._network.modules():
-            if isinstance(layer, nn.Conv2d):
-                layer.to(memory_format=torch.channels_last)
             # Cast once, not by autocast on every pass. Normalisation layers keep fp32.
             if precision == "bf16" and type(layer) in (nn.Conv2d, nn.Linear):
                 layer.bfloat16()

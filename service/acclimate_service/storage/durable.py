@@ -155,7 +155,7 @@ class DurableRegistry(Registry):
         journal, version, blocked = None, None, None
         try:
             if self._summarise(key) is None:
-                self._check_count(key, self.store.count() + self._count_unwritten())
+                self._check_count(key, self._count_streams())
             try:
                 self._acquire(key)
             except StateError as error:
@@ -212,10 +212,12 @@ class DurableRegistry(Registry):
         self._check_reachable()
         return self.store.summarise(key)
 
-    def _count_unwritten(self) -> int:
-        if len(self.links) + self.store.count() < self.max_streams:
-            return 0
-        return sum(link.version is None for link in list(self.links.values()))
+    def _count_streams(self) -> int:
+        """Those that are not yet written are counted only where they could reach the limit."""
+        stored = self.store.count()
+        if stored + len(self.links) < self.max_streams:
+            return stored
+        return stored + sum(link.version is None for link in list(self.links.values()))
 
     def _check_reachable(self) -> None:
         if self.outage:
