@@ -3,24 +3,27 @@ BIN := .venv/bin
 FAISS := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),gpu,cpu)
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-REDIS := $(CURDIR)/.venv/redis
+TOOLS := $(CURDIR)/.venv/tools
+WITH_TOOLS := PATH="$$PATH:$(TOOLS)/bin"
 
-.PHONY: serve test test-gpu redis
+.PHONY: serve test test-gpu test-image tools constraints
 
 # Options go in ARGS, as in: make serve ARGS="--model resnet18.a1_in1k"
 serve: .venv/.serve
 	@$(BIN)/acclimate serve $(ARGS)
 
-test: .venv/.test redis
+test: .venv/.test tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	PATH="$$PATH:$(REDIS)/bin" $(BIN)/pytest $(ARGS)
+	@# One thread a worker: several workers' OpenMP threads would spin on each other's cores.
+	$(WITH_TOOLS) OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
 
-# The tests start their own server, so only the program is needed.
-redis: | $(BIN)/pip
-	@PATH="$$PATH:$(REDIS)/bin" command -v redis-server >/dev/null \
-	|| { command -v micromamba >/dev/null && micromamba create -y -p $(REDIS) -c conda-forge redis-server; } \
+# The tests start their own servers, so only the programs are needed. All but Redis are optional.
+tools: | $(BIN)/pip
+	@test -d $(TOOLS) || ! command -v micromamba >/dev/null \
+	|| micromamba create -qy -p $(TOOLS) -c conda-forge redis-server docker-compose actionlint
+	@$(WITH_TOOLS) command -v redis-server >/dev/null \
 	|| { command -v brew >/dev/null && brew install redis; } \
 	|| { $(SUDO) apt-get update && $(SUDO) apt-get install -y redis-server; }
 
@@ -28,6 +31,21 @@ redis: | $(BIN)/pip
 test-gpu: .venv/.test
 	$(BIN)/pytest -k cuda
 	$(BIN)/python -m benchmarks.speed --random-weights
+
+# The Dockerfile's install steps and command, in a new environment, with no Docker.
+test-image: .venv/.test
+	$(BIN)/pytest -m image
+
+# Secrets for Docker Compose. An existing file is left as it is.
+.env:
+	@umask 077; for name in ACCLIMATE_API_KEY REDIS_PASSWORD GRAFANA_PASSWORD; do \
+	secret=$$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n'); echo "$$name=$$secret"; done > $@
+
+# Pins what the images install. ARGS=--upgrade moves the pins.
+constraints: .venv/.test
+	$(BIN)/uv pip compile -q pyproject.toml -o deploy/constraints.txt --no-header --no-annotate \
+	--python-version 3.11 --python-platform x86_64-manylinux_2_36 \
+	$(addprefix --extra ,cpu gpu corruptions onnx transformers ray) $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -117,7 +117,7 @@ def test_any_module_serves_and_is_left_unchanged(tiny, ending, precision, tolera
     [
         ("resnet5O", {}, "such as resnet50"),
         ("resnet18.nope", {}, "weight tags"),
-        ("some/folder", {}, "not a timm folder"),
+        ("./some/folder", {}, "no model's folder"),
         (__file__, {}, "give it as the checkpoint"),
         ("resnet18", {"checkpoint": "missing.pth"}, "does not exist"),
         ("resnet18.a1_in1k", {"labels": ["a", "b"]}, "1000 classes but 2 labels"),

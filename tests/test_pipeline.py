@@ -52,7 +52,7 @@ def pipeline(tiny):
 
 
 def post(pipeline, stream, images):
-    return asyncio.create_task(pipeline.predict(images, stream=stream, top_k=1))
+    return asyncio.create_task(pipeline.predict(images, pipeline.adapter.key(stream), top_k=1))
 
 
 def count(pipeline, name, **labels):
@@ -110,7 +110,7 @@ def test_one_failing_request_spares_the_others(pipeline):
 def test_a_full_queue_refuses_and_recovers(pipeline):
     results = send_together(pipeline, [("a", [picture(seed)]) for seed in range(9)])
     assert [type(result) for result in results] == [list] * 7 + [OverloadedError] * 2
-    assert len(asyncio.run(pipeline.predict([picture()], stream="a", top_k=1))) == 1
+    assert len(asyncio.run(pipeline.predict([picture()], pipeline.adapter.key("a"), top_k=1))) == 1
 
 
 def test_abandoned_work_never_reaches_the_model(pipeline):
@@ -121,7 +121,7 @@ def test_abandoned_work_never_reaches_the_model(pipeline):
 def test_a_lost_device_turns_unhealthy(pipeline, monkeypatch):
     monkeypatch.setattr(Fragile, "broken", True)
     with pytest.raises(InferenceError, match="device lost"):
-        asyncio.run(pipeline.predict([picture()], stream="a", top_k=1))
+        asyncio.run(pipeline.predict([picture()], pipeline.adapter.key("a"), top_k=1))
     assert not pipeline.healthy
 
 

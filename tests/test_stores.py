@@ -25,18 +25,19 @@ def test_parts_are_added_changed_removed_and_replaced(store):
     first = store.write(KEY, "a", Write({"x": b"\0\xff", "y": b"2", "z": b"3"}, "one"))
     second = store.write(KEY, "a", Write({"y": b"4", "z": None}, "two", first))
     assert store.read(KEY) == (second, {"x": b"\0\xff", "y": b"4"})
-    assert (store.summarise_all(""), store.count()) == ({KEY.name: "two"}, 1)
+    assert (store.list_names(""), store.count()) == ([KEY.name], 1)
+    assert store.read_summaries("", ["other", KEY.name]) == {KEY.name: "two"}
     store.write(KEY, "a", Write({"w": b"5"}, "three"))
     assert store.read(KEY)[1] == {"w": b"5"}
     store.write(KEY, "a", Write({}, None))
-    assert (store.read(KEY)[1], store.summarise_all(""), store.count()) == ({}, {}, 0)
+    assert (store.read(KEY)[1], store.list_names(""), store.count()) == ({}, [], 0)
 
 
 def test_owners_share_no_stream(store):
     theirs = KEY._replace(owner="bob")
     store.write(KEY, "a", Write({"x": b"1"}, "mine"))
     assert (store.read(theirs)[1], store.summarise(theirs)) == ({}, None)
-    assert store.summarise_all("bob") == {}
+    assert store.list_names("bob") == []
 
 
 def test_a_write_on_another_version_changes_nothing(store):
@@ -75,6 +76,13 @@ def test_a_holder_that_wakes_up_late_is_fenced_out(store, successors_write):
     with pytest.raises(LeaseLostError):
         store.write(KEY, "a", Write({"x": b"3"}, "late"))
     assert store.read(KEY)[1] == successors_write.parts
+
+
+def test_each_owners_shadow_mode_is_set_and_removed(store):
+    for owner, shadow in (("", False), ("bob", True), ("eve", True), ("", True), ("eve", None)):
+        store.write_shadow(owner, shadow)
+    store.write_shadow("bob", False)
+    assert store.read_shadows() == {"": True, "bob": False}
 
 
 def test_the_first_identity_stays(store):

@@ -2,12 +2,18 @@
 
 import asyncio
 import contextlib
+import statistics
 import tempfile
+import time
 from pathlib import Path
 
 import click
 
-from benchmarks.faults import fuzz, kills, loads
+from acclimate.loading import load_source
+from acclimate_service.replay.plan import Scenario
+from benchmarks.faults import failover, fuzz, kills, loads
+from benchmarks.faults.cluster import running_cluster
+from benchmarks.features import assets_option
 from benchmarks.harness import RedisServer, save_random_model, serving
 
 
@@ -58,6 +64,35 @@ def soak(folder: Path, images: int) -> None:
 def streams(folder: Path, count: int) -> None:
     with serving(*_small_models(folder), "--state", folder, "--stream-memory", 16) as server:
         click.echo(loads.open_streams(server, count))
+
+
+@main.command("failover")
+@assets_option
+@click.pass_obj
+def fail_over(folder: Path, assets: Path) -> None:
+    """On Ray Serve, with a PACS model on art paintings."""
+    model = assets / "models/pacs_photo"
+    scenario = Scenario(folders=[assets / "data/pacs/art_painting"], limit=1024)
+    items = scenario.plan(scenario.scan(), load_source(model).labels)
+    images, truth = [item.read() for item in items], [item.class_index or 0 for item in items]
+    with (
+        RedisServer(folder) as redis,
+        running_cluster(
+            {"model": model, "state": redis.address, "log_level": "warning"}
+        ) as cluster,
+    ):
+        for kill in (False, True):
+            streams = failover.spread_streams(cluster, f"kill-{kill}", 2)
+            began = time.monotonic()
+            run = failover.play(cluster, streams, images, kill=kill)
+            click.echo(
+                f"{'Killed' if kill else 'No fault'}: accuracy {run.score(truth):.1f}, "
+                f"{run.failed} of {len(run.waits)} requests failed, "
+                f"median wait {statistics.median(run.waits):.1f} s, "
+                f"longest {max(run.waits):.1f} s, "
+                f"replaced in {run.seconds_to_replace:.0f} s, "
+                f"{len(run.answers) / (time.monotonic() - began):.0f} images/s"
+            )
 
 
 @main.command("fuzz")

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from acclimate.descriptions import ModelInfo, Signals, StreamInfo
 from acclimate.errors import (
     AcclimateError,
     BadImagesError,
@@ -10,52 +11,56 @@ from acclimate.errors import (
     ImageError,
     LabelError,
     ModelError,
+    RequestError,
     SettingError,
     StateError,
     TooManyStreamsError,
     UnknownStreamError,
 )
+from acclimate.predictions import ClassScore, Neighbour, Prediction
 
 if TYPE_CHECKING:
     from acclimate.adapter import Adapter
-    from acclimate.predictions import ClassScore, Neighbour, Prediction
+    from acclimate.client import AsyncClient, Client
     from acclimate.preprocessing import Preprocessing
-    from acclimate.stream import StreamInfo
 
 __all__ = [
     "AcclimateError",
     "Adapter",
+    "AsyncClient",
     "BadImagesError",
     "ClassScore",
+    "Client",
     "FeedbackError",
     "ImageError",
     "LabelError",
     "ModelError",
+    "ModelInfo",
     "Neighbour",
     "Prediction",
     "Preprocessing",
+    "RequestError",
     "SettingError",
+    "Signals",
     "StateError",
     "StreamInfo",
     "TooManyStreamsError",
     "UnknownStreamError",
 ]
 
-# Imported on first use, so that the command line and a remote replay never wait for torch.
-_NEEDS_TORCH = {
+# Imported on first use, so that a client needs no torch, and an adapter no httpx.
+_SLOW_TO_IMPORT = {
     "Adapter": "adapter",
-    "ClassScore": "predictions",
-    "Neighbour": "predictions",
-    "Prediction": "predictions",
+    "AsyncClient": "client",
+    "Client": "client",
     "Preprocessing": "preprocessing",
-    "StreamInfo": "stream",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _NEEDS_TORCH:
+    if name not in _SLOW_TO_IMPORT:
         raise AttributeError(f"module 'acclimate' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"acclimate.{_NEEDS_TORCH[name]}"), name)
+    return getattr(importlib.import_module(f"acclimate.{_SLOW_TO_IMPORT[name]}"), name)
 
 
 def __dir__() -> list[str]:

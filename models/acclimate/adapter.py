@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -15,28 +15,33 @@ from PIL import Image
 from torch import nn
 
 from acclimate import options
+from acclimate.answers import build_predictions
+from acclimate.descriptions import MapPoint, ModelInfo, Moment, StoredImage, StreamInfo
 from acclimate.devices import choose_device, trains_in_bf16
 from acclimate.encoder import Encoded, Encoder, PreparedImage, check_prepared
 from acclimate.errors import ModelError, SettingError
 from acclimate.export import export_model
-from acclimate.images import ImageInput
+from acclimate.images import ImageInput, as_batch
 from acclimate.learners import Learner, find_learner
 from acclimate.learning import LearningSettings
 from acclimate.loading import PathLike, load_generics, load_source
-from acclimate.predictions import Prediction, build_predictions
+from acclimate.predictions import Prediction
 from acclimate.preprocessing import Preprocessing
 from acclimate.registry import Registry, StreamKey
 from acclimate.search import choose_search
-from acclimate.stream import Stream, StreamInfo
+from acclimate.signals import bank_map
+from acclimate.stream import Stream
 from acclimate.suggestions import suggest_rows
+from acclimate.support import check_method
 from acclimate.trainee import Trainee
 
 
 class Adapter:
     """A classifier that adapts to each stream of images that it is shown.
 
-    `model` is a timm name, a timm folder, an architecture (with `checkpoint`) or a module.
-    `labels` is a file or a list of class names. Threads may share an adapter.
+    `model` is the name or folder of a timm or transformers model, an ONNX file, an architecture
+    (with `checkpoint`) or a module. `labels` is a file or a list of class names.
+    Threads may share an adapter.
     """
 
     def __init__(
@@ -45,13 +50,15 @@ class Adapter:
         *,
         checkpoint: PathLike | None = None,
         labels: PathLike | Sequence[str] | None = None,
-        preprocessing: Preprocessing | None = None,
+        preprocessing: Preprocessing | Mapping[str, Any] | None = None,
         generic: PathLike | Sequence[PathLike] = options.GENERIC,
         method: str = options.METHOD,
         learner: str = options.NO_LEARNER,
         guard: bool = True,
         step_images: int = options.STEP_IMAGES,
         learning_rate: float | None = None,
+        shadow: bool = False,
+        thumbnails: bool = False,
         bank_capacity: int = options.BANK_CAPACITY,
         max_streams: int = options.MAX_STREAMS,
         stream_memory: int = options.STREAM_MEMORY_MB,
@@ -66,6 +73,8 @@ class Adapter:
         self.learning = LearningSettings(
             learner=learner, guard=guard, step_images=step_images, learning_rate=learning_rate
         )
+        self.shadow_by_default = shadow
+        self.keeps_thumbnails = thumbnails
         self._bank_capacity = options.check_count("bank_capacity", bank_capacity)
         self.registry = Registry(
             self._create,
@@ -80,10 +89,13 @@ class Adapter:
             source = load_source(
                 model, checkpoint=checkpoint, labels=labels, preprocessing=preprocessing
             )
+            check_method(source, method)
             self.encoder = Encoder(source, load_generics(generic), chosen_device, precision)
         self.labels = source.labels
         self.on_step: Callable[[str | None], object] = lambda harm: None
         """Called after each step of any learner, with the reason if it was undone."""
+        self.on_drift: Callable[[int], object] = lambda changes: None
+        """Called after each batch, with the number of change points in it."""
         self._owner = ""
         self.decoders = ThreadPoolExecutor(torch.get_num_threads(), thread_name_prefix="decode")
         # A learner that does not suit the model fails now, not at the first image.
@@ -110,10 +122,15 @@ class Adapter:
         options.check_count("top_k", top_k)
         _check_finite(batch)
         with self._plain_modes(), self.registry.use(self.key(stream), create=True) as opened:
+            changes = opened.monitor.changes
             answers = opened.answer(batch, explain=explain)
+            self.on_drift(opened.monitor.changes - changes)
+            if self.keeps_thumbnails:
+                opened.thumbnails.add(batch, opened.bank)
             for harm in opened.learning.take_outcomes() if opened.learning else ():
                 self.on_step(harm)
-        return build_predictions(batch, answers, self.labels, top_k)
+            shadow = self._find_shadow(opened.shadow)
+        return build_predictions(batch, answers, self.labels, top_k=top_k, shadow=shadow)
 
     def feedback(
         self, labels: Mapping[str, str | int | None], *, stream: str = options.STREAM
@@ -124,16 +141,19 @@ class Adapter:
             for id_, label in labels.items()
         }
         with self._plain_modes(), self.registry.change(self.key(stream)) as opened:
-            opened.bank.pin(classes)
-        return opened.describe()
+            opened.pin(classes)
+        return self.complete(opened.describe())
 
     def suggest(
         self, count: int = options.SUGGESTIONS, *, stream: str = options.STREAM
     ) -> list[str]:
         """The ids that are most worth labelling, best first."""
+        return [image.id for image in self.suggest_images(count, stream=stream)]
+
+    def suggest_images(self, count: int, *, stream: str) -> list[StoredImage]:
         options.check_count("count", count)
-        with self._plain_modes(), self.registry.use(self.key(stream)) as opened:
-            return [opened.bank.ids[row] for row in suggest_rows(opened.bank, count)]
+        with self._plain_modes(), self.registry.read(self.key(stream)) as opened:
+            return opened.bank.describe_rows(suggest_rows(opened.bank, count))
 
     def warm_up(self) -> None:
         """Answers a blank image on a stream that is not kept, so that the first call is fast."""
@@ -142,11 +162,64 @@ class Adapter:
             _check_finite(batch)
             Stream("", method=self.method, bank_capacity=1, search=self.search).answer(batch)
 
-    def streams(self) -> list[StreamInfo]:
-        return self.registry.describe_all(self._owner)
+    def model(self) -> ModelInfo:
+        encoder = self.encoder
+        return ModelInfo(
+            model=Path(encoder.source.name).name,
+            generic=[Path(generic.name).name for generic in encoder.generics],
+            method=self.method,
+            learner=self.learning.learner,
+            device=str(encoder.device),
+            precision=encoder.engines[0].precision,
+            engines=list(map(str, encoder.engines)),
+            labels=self.labels.names,
+            aliases=self.labels.aliases,
+        )
+
+    def streams(self, search: str = "", limit: int | None = None) -> list[StreamInfo]:
+        """In the order of their names; with `search`, those whose name holds it."""
+        names = sorted(self.registry.list_names(self._owner))
+        names = [name for name in names if search.casefold() in name.casefold()][:limit]
+        found = self.registry.describe_some(self._owner, names)
+        return [self.complete(found[name]) for name in names if name in found]
 
     def describe(self, stream: str = options.STREAM) -> StreamInfo:
-        return self.registry.describe(self.key(stream))
+        return self.complete(self.registry.describe(self.key(stream)))
+
+    def history(self, stream: str = options.STREAM) -> list[Moment]:
+        """The stream's signals over time, oldest first."""
+        with self._plain_modes(), self.registry.read(self.key(stream)) as opened:
+            return list(opened.monitor.history)
+
+    def map(self, stream: str = options.STREAM) -> list[MapPoint]:
+        """The newest images on a plane, with similar ones close together."""
+        with self._plain_modes():
+            with self.registry.read(self.key(stream)) as opened:
+                if not (bank := opened.bank):
+                    return []
+                rows = bank.newest(bank_map.MOST_POINTS)
+                images, features = bank.describe_rows(rows.tolist()), bank.generic_features[rows]
+            places = bank_map.lay_out(features.cpu()).tolist()
+        return [
+            MapPoint(**vars(image), x=round(x, 4), y=round(y, 4))
+            for image, (x, y) in zip(images, places, strict=True)
+        ]
+
+    def find_thumbnail(self, id_: str, *, stream: str) -> bytes | None:
+        opened = self.registry.streams.get(self.key(stream))
+        return opened.thumbnails.jpegs.get(id_) if opened else None
+
+    @property
+    def shadow(self) -> bool:
+        """For every stream that has no such setting of its own."""
+        return self.registry.shadows.get(self._owner, self.shadow_by_default)
+
+    def set_shadow(self, shadow: bool) -> None:
+        self.registry.set_shadow(self._owner, None if shadow == self.shadow_by_default else shadow)
+
+    def complete(self, info: StreamInfo) -> StreamInfo:
+        """Fills in what a stream does not know by itself."""
+        return replace(info, shadow=self._find_shadow(info.own_shadow))
 
     def configure(
         self,
@@ -157,11 +230,16 @@ class Adapter:
         guard: bool | None = None,
         step_images: int | None = None,
         learning_rate: float | None = None,
+        shadow: bool | Literal["default"] | None = None,
     ) -> StreamInfo:
         """Creates the stream if it is new, and changes the given settings. Keeps the bank."""
         if method is not None:
-            options.check_choice("method", method, options.METHODS)
+            check_method(self.encoder.source, method)
+        if shadow not in (None, True, False, "default"):
+            raise SettingError(f"shadow must be True, False or 'default', not {shadow!r}.")
         with self._plain_modes(), self.registry.change(self.key(stream), create=True) as opened:
+            if shadow is not None:
+                opened.shadow = None if shadow == "default" else bool(shadow)
             now = opened.settings
             if learner not in (None, now.learner):
                 # One learner's rate means nothing to another.
@@ -176,11 +254,11 @@ class Adapter:
             opened.use_learner(replace(now, **changes), self.create_learner)
             opened.use_method(method or opened.method)
             opened.chosen |= changes.keys() | ({"method"} if method else set())
-        return opened.describe()
+        return self.complete(opened.describe())
 
     def export(self, folder: PathLike, *, stream: str = options.STREAM) -> None:
         """Writes the weights of the stream's learner as a new timm folder."""
-        with self._plain_modes(), self.registry.use(self.key(stream)) as opened:
+        with self._plain_modes(), self.registry.read(self.key(stream)) as opened:
             if not opened.learning:
                 raise SettingError(
                     f"The stream {stream!r} has no learner: set one, such as pstarc."
@@ -221,11 +299,11 @@ class Adapter:
         with torch.inference_mode(False), torch.no_grad(), plain_precision:
             yield
 
+    def _find_shadow(self, own: bool | None) -> bool:
+        return self.shadow if own is None else own
+
     def _prepare(self, images: ImageInput | Iterable[ImageInput]) -> list[PreparedImage]:
-        is_array = isinstance(images, np.ndarray) and images.ndim < 4
-        iterates_over_parts = isinstance(images, bytes | bytearray | str | io.IOBase | torch.Tensor)
-        is_one = is_array or iterates_over_parts or not isinstance(images, Iterable)
-        batch = cast(Iterable[ImageInput], [images] if is_one else images)
+        batch = as_batch(images)
         if isinstance(batch, list | tuple | np.ndarray) and not any(map(_is_shared, batch)):
             results = list(self.decoders.map(self.encoder.try_prepare, batch))
         else:
@@ -234,7 +312,11 @@ class Adapter:
 
     def _create(self, name: str) -> Stream:
         stream = Stream(
-            name, method=self.method, bank_capacity=self._bank_capacity, search=self.search
+            name,
+            method=self.method,
+            bank_capacity=self._bank_capacity,
+            search=self.search,
+            class_names=self.labels.names,
         )
         self.apply_defaults(stream)
         return stream

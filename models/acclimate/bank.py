@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from acclimate.descriptions import StoredImage
 from acclimate.encoder import Encoded
 from acclimate.errors import FeedbackError
 from acclimate.retention import choose_evicted, limit_labels
@@ -47,10 +48,13 @@ class Bank:
     is_echo = Column()
     """A near-duplicate of an earlier row: it is answered, but is no evidence of its own."""
     answer = Column()
-    """The class that the row was last answered with."""
+    """The class that the method last gave the row, from the frozen model's outputs."""
     confidence = Column()
     reliability = Column()
     """The source's own probability for that answer."""
+    served = Column()
+    """The last adapted answer from before the row had a label, a learner's part included."""
+    served_confidence = Column()
     label = Column()
     """The class given as feedback, or UNLABELLED."""
 
@@ -110,6 +114,22 @@ class Bank:
         backing = self.logits[rows].softmax(1).gather(1, self.answer[rows, None])
         self.reliability[rows] = backing.flatten()
 
+    def note_served(self, rows: Tensor, answers: Tensor) -> None:
+        blind = ~self.is_labelled[rows]
+        self.served_confidence[rows[blind]], self.served[rows[blind]] = answers[blind].max(1)
+
+    def describe_rows(self, rows: Sequence[int]) -> list[StoredImage]:
+        if not rows:
+            return []
+        index = list(rows)
+        columns = self.logits[index].argmax(1), self.served[index], self.label[index]
+        return [
+            StoredImage(self.ids[row], source, adapted, None if label == UNLABELLED else label)
+            for row, (source, adapted, label) in zip(
+                rows, torch.stack(columns, 1).tolist(), strict=True
+            )
+        ]
+
     def pin(self, classes: Mapping[str, int | None]) -> None:
         """Sets or withdraws the labels of stored images: all of them, or none."""
         missing = [id_[:64] for id_ in classes if id_ not in self._rows]
@@ -139,6 +159,10 @@ class Bank:
             self.label_revision += 1
 
     def restore(self, ids: list[str], columns: dict[str, Tensor]) -> None:
+        if ids and "served" not in columns:
+            # Stored before answers were kept apart from their labels.
+            columns |= {"served": columns["answer"].clone()}
+            columns |= {"served_confidence": columns["confidence"].clone()}
         self.ids, self.columns = ids, columns
         self._rows = {id_: row for row, id_ in enumerate(ids)}
         self.label_count = int(self.is_labelled.sum()) if ids else 0
@@ -156,6 +180,8 @@ class Bank:
             "answer": answer,
             "confidence": confidence,
             "reliability": confidence,
+            "served": answer,
+            "served_confidence": confidence,
             "label": torch.full_like(answer, UNLABELLED),
         }
         if "learned_logits" in self.columns:

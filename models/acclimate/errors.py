@@ -1,6 +1,8 @@
 """The errors a caller can cause. Each message is one sentence that names the cause."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+from acclimate.predictions import Prediction
 
 
 class AcclimateError(Exception):
@@ -26,8 +28,10 @@ class ImageError(AcclimateError):
 class BadImagesError(ImageError):
     """Some inputs of a call are not readable. `reasons` maps each one's position to why."""
 
-    def __init__(self, reasons: Mapping[int, str]) -> None:
+    def __init__(self, reasons: Mapping[int, str], answered: Sequence[Prediction] = ()) -> None:
         self.reasons = dict(reasons)
+        self.answered = list(answered)
+        """The first inputs' predictions, where a client has sent them in earlier requests."""
         super().__init__("; ".join(f"image {at}: {why}" for at, why in reasons.items()))
 
 
@@ -45,6 +49,14 @@ class TooManyStreamsError(AcclimateError):
 
 class StateError(AcclimateError):
     """Stored state cannot be read or written."""
+
+
+class RequestError(AcclimateError):
+    """A server refused a client's request with this `status`, or did not answer it."""
+
+    def __init__(self, detail: str, status: int | None = None) -> None:
+        self.status = status
+        super().__init__(f"HTTP {status}: {detail}" if status else detail)
 
 
 def first_line(error: BaseException) -> str:

@@ -8,13 +8,10 @@ import torch
 from timm.models import save_for_hf
 
 from acclimate.errors import SettingError
-from acclimate.loading import SourceModel, read_labels
+from acclimate.loading import SourceModel
+from acclimate.loading.timm_models import read_labels
 from acclimate.networks import Classifier
-
-
-def check_exportable(source: SourceModel) -> None:
-    if not source.is_timm:
-        raise SettingError(f"{source.name} is not a timm model, so it has no timm folder.")
+from acclimate.support import check_exportable
 
 
 def check_new_folder(folder: Path) -> None:

@@ -4,8 +4,9 @@ import hashlib
 import io
 import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO, TypeAlias, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -39,6 +40,25 @@ def decode_image(image: ImageInput, *, min_side: int | None = None) -> Image.Ima
         raise ImageError(f"cannot be read ({first_line(error)})") from error
 
 
+def encode_image(image: ImageInput) -> bytes:
+    """A file's bytes as they are; pixels with no loss, in the format that is quickest to read."""
+    if isinstance(image, Image.Image | np.ndarray):
+        decode_image(image).save(encoded := io.BytesIO(), "BMP")
+        return encoded.getvalue()
+    try:
+        return bytes(_read(image))
+    except OSError as error:
+        raise ImageError(f"cannot be read ({first_line(error)})") from error
+
+
+def as_batch(images: ImageInput | Iterable[ImageInput]) -> Iterable[ImageInput]:
+    """Several images as they are, and one image as a list of one."""
+    is_array = hasattr(images, "__array__") and getattr(images, "ndim", 0) in (2, 3)
+    iterates_over_parts = isinstance(images, bytes | bytearray | str | io.IOBase)
+    is_one = is_array or iterates_over_parts or not isinstance(images, Iterable)
+    return cast(Iterable[ImageInput], [images] if is_one else images)
+
+
 def count_pixels(data: bytes) -> int:
     """From the header alone. 0 for a file that `decode_image` refuses from its header."""
     try:
@@ -63,20 +83,25 @@ def _open(image: ImageInput, min_side: int | None) -> Image.Image:
                 f"an array must be uint8 of shape (H, W, 3), not {image.dtype} {image.shape}"
             )
         return Image.fromarray(image)
+    data = _read(image)
+    if not data:
+        raise ImageError("the file is empty")
+    opened = Image.open(io.BytesIO(data), formats=_formats_for(data))
+    if opened.width * opened.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if min_side:
+        opened.draft("RGB", (min_side, min_side))
+    return opened
+
+
+def _read(image: object) -> bytes | bytearray:
     if isinstance(image, str | os.PathLike):
         image = Path(image).read_bytes()
     elif isinstance(image, io.IOBase):
         image = image.read()
     if not isinstance(image, bytes | bytearray):
         raise ImageError(f"expected a path, bytes, PIL image or array, not {type(image).__name__}")
-    if not image:
-        raise ImageError("the file is empty")
-    opened = Image.open(io.BytesIO(image), formats=_formats_for(image))
-    if opened.width * opened.height > MAX_PIXELS:
-        raise Image.DecompressionBombError
-    if min_side:
-        opened.draft("RGB", (min_side, min_side))
-    return opened
+    return image
 
 
 def _formats_for(data: bytes | bytearray) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ docs/state.md describes the format. It holds no pickle and no pixels.
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from acclimate.errors import StateError, first_line
 from acclimate.guard import Record
 from acclimate.learning import CreateLearner, LearningSettings
 from acclimate.search import Search
+from acclimate.signals.recent_answers import measure_accuracy
 from acclimate.stream import Stream
 
 FORMAT = 1
@@ -39,6 +40,7 @@ class Journal:
         """For each method and the learner, the notes that its stored state had."""
         self._learner_parts: set[str] = set()
         self._learning = stream.learning
+        self._looked_at = 0
 
     @property
     def unsaved_steps(self) -> int:
@@ -55,7 +57,7 @@ class Journal:
         """What has changed since the last call. Without `bulk`, the large and rarely needed parts
         are left for later: the methods' fits, and the learner's weights.
         """
-        changes = self._collect_rows() | self._collect_removed()
+        changes = self._collect_rows() | self._collect_removed() | self._collect_monitor()
         changes["head"] = self._encode_head()
         if bulk:
             changes |= self._collect_methods() | self._collect_learner()
@@ -70,13 +72,30 @@ class Journal:
         search: Search,
         create_learner: CreateLearner,
         device: torch.device,
+        class_names: Sequence[str] = (),
     ) -> Self:
         try:
-            return cls._restore(name, parts, search, create_learner, device)
+            head, columns = _unpack(parts["head"], device)
+            if head["format"] != FORMAT:
+                raise ValueError(f"its format is {head['format']}, and this release reads {FORMAT}")
+            stream = Stream(
+                name,
+                method=head["method"],
+                bank_capacity=head["capacity"],
+                search=search,
+                class_names=class_names,
+            )
+            stream.use_learner(LearningSettings(**head["learning"]), create_learner)
+            journal = cls(stream)
+            advantages = columns.pop("advantages", None)
+            journal._restore_bank(head, columns, parts, device)
+            journal._restore_findings(parts, device)
+            journal._restore_learner(head, advantages, parts, device)
         except (KeyError, ValueError, TypeError, safetensors.SafetensorError) as error:
             raise StateError(
                 f"The stored stream {name!r} cannot be read ({first_line(error)})."
             ) from error
+        return journal
 
     def _collect_rows(self) -> Changes:
         bank = self.stream.bank
@@ -98,6 +117,7 @@ class Journal:
             "method": stream.method,
             "learning": asdict(stream.settings),
             "chosen": sorted(stream.chosen),
+            "shadow": stream.shadow,
             "images": stream.images,
             "changed": stream.changed,
             "capacity": bank.capacity,
@@ -152,49 +172,58 @@ class Journal:
         changes["learner"], self._stamps["learner"] = _pack(notes, {}), notes
         return changes
 
-    @classmethod
-    def _restore(
-        cls,
-        name: str,
-        parts: Mapping[str, bytes],
-        search: Search,
-        create_learner: CreateLearner,
-        device: torch.device,
-    ) -> Self:
-        head, columns = _unpack(parts["head"], device)
-        if head["format"] != FORMAT:
-            raise ValueError(f"its format is {head['format']}, and this release reads {FORMAT}")
-        stream = Stream(name, method=head["method"], bank_capacity=head["capacity"], search=search)
-        stream.use_learner(LearningSettings(**head["learning"]), create_learner)
-        stream.images, stream.changed = head["images"], head["changed"]
-        stream.chosen = frozenset(head["chosen"])
-        advantages = columns.pop("advantages", None)
-        rows = [_unseal(parts[f"row/{row}"]) for row in range(len(head["ids"]))]
-        stream.bank.restore(head["ids"], columns | _split_rows(rows, head["row_layout"], device))
-        stream.bank.clock, stream.bank.label_revision = head["clock"], head["label_revision"]
+    def _collect_monitor(self) -> Changes:
+        monitor = self.stream.monitor
+        if monitor.looked_at == self._looked_at:
+            return {}
+        self._looked_at = monitor.looked_at
+        return {"monitor": _pack(*monitor.save())}
 
-        journal = cls(stream)
-        journal._layout = head["row_layout"]
+    def _restore_bank(
+        self,
+        head: dict[str, Any],
+        columns: dict[str, Tensor],
+        parts: Mapping[str, bytes],
+        device: torch.device,
+    ) -> None:
+        stream, bank, self._layout = self.stream, self.stream.bank, head["row_layout"]
+        stream.images, stream.changed = head["images"], head["changed"]
+        stream.chosen, stream.shadow = frozenset(head["chosen"]), head.get("shadow")
+        rows = [_unseal(parts[f"row/{row}"]) for row in range(len(head["ids"]))]
+        bank.restore(head["ids"], columns | _split_rows(rows, self._layout, device))
+        bank.clock, bank.label_revision = head["clock"], head["label_revision"]
+        stream.measured_accuracy = measure_accuracy(bank)
+
+    def _restore_findings(self, parts: Mapping[str, bytes], device: torch.device) -> None:
+        stream = self.stream
         for part, content in parts.items():
             kind, _, method = part.partition("/")
             if kind in ("method", "learned-method"):
                 notes, tensors = _unpack(content, device)
                 stream.find_method(method, learned=kind != "method").load(notes, tensors)
-                journal._stamps[part] = notes
-        if learning := stream.learning:
-            if "learner" in parts:
-                notes = journal._stamps["learner"] = _unpack(parts["learner"], device)[0]
-                learning.steps, learning.last_step_harmed = (
-                    notes["steps"],
-                    notes["last_step_harmed"],
-                )
-                for part, tensor in learning.learner.tensors().items():
-                    tensor.copy_(_unpack(parts[f"weights/{part}"], device)[1]["value"])
-                    journal._learner_parts.add(f"weights/{part}")
-            learning.rollbacks = head["rollbacks"]
-            # After a crash the weights can be older than the record, which then says nothing.
-            learning.record = Record(advantages if learning.steps == head["steps"] else None)
-        return journal
+                self._stamps[part] = notes
+            elif kind == "monitor":
+                stream.monitor.load(*_unpack(content, device), stream.method)
+                self._looked_at = stream.monitor.looked_at
+
+    def _restore_learner(
+        self,
+        head: dict[str, Any],
+        advantages: Tensor | None,
+        parts: Mapping[str, bytes],
+        device: torch.device,
+    ) -> None:
+        if not (learning := self.stream.learning):
+            return
+        if "learner" in parts:
+            notes = self._stamps["learner"] = _unpack(parts["learner"], device)[0]
+            learning.steps, learning.last_step_harmed = notes["steps"], notes["last_step_harmed"]
+            for part, tensor in learning.learner.tensors().items():
+                tensor.copy_(_unpack(parts[f"weights/{part}"], device)[1]["value"])
+                self._learner_parts.add(f"weights/{part}")
+        learning.rollbacks = head["rollbacks"]
+        # After a crash the weights can be older than the record, which then says nothing.
+        learning.record = Record(advantages if learning.steps == head["steps"] else None)
 
 
 def _split_rows(

@@ -8,6 +8,7 @@ MODEL = "resnet50.a1_in1k"
 GENERIC = "vit_small_patch14_dinov2.lvd142m"
 METHOD = "consensus"
 STREAM = "default"
+URL = "http://localhost:8000"
 TOP_K = 5
 SUGGESTIONS = 10
 BANK_CAPACITY = 2048
@@ -24,6 +25,7 @@ METHODS = {
     "lame": "acclimate.methods.lame:Lame",
     "consensus": "acclimate.methods.consensus:Consensus",
 }
+METHODS_ON_SOURCE_FEATURES = ("knn", "robust-knn", "lame")
 NO_LEARNER = "none"
 LEARNERS = {
     "pstarc": "acclimate.learners.pstarc:Pstarc",

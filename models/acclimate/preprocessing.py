@@ -1,7 +1,7 @@
 """A model's own way from a picture to its input tensor."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,8 +11,23 @@ from PIL import Image
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, create_transform
 from torch import Tensor, nn
 
+from acclimate.errors import SettingError, first_line
+from acclimate.options import check_choice
+
 # Past this, scaling the short side up would make the long side huge, only to crop it away.
 _MAX_ASPECT_RATIO = 16
+_CHOICES = {
+    "crop_mode": ("center", "squash", "border"),
+    "interpolation": ("bilinear", "bicubic", "nearest", "lanczos"),
+}
+
+
+def trim_sliver(image: Image.Image) -> Image.Image:
+    longest = _MAX_ASPECT_RATIO * min(image.size)
+    if max(image.size) <= longest:
+        return image
+    left, top = (max(0, side - longest) // 2 for side in image.size)
+    return image.crop((left, top, image.width - left, image.height - top))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +62,28 @@ class Preprocessing:
             interpolation=config["interpolation"],
         )
 
+    def change(self, fields: Mapping[str, Any]) -> Self:
+        """With these fields in the place of its own. One number stands for every channel."""
+        for name in fields:
+            check_choice("preprocessing field", name, asdict(self))
+        for name, choices in _CHOICES.items():
+            if name in fields:
+                check_choice(name, fields[name], choices)
+        try:
+            given = {name: fields.get(name, getattr(self, name)) for name in ("mean", "std")}
+            spread = {name: np.broadcast_to(each, len(self.mean)) for name, each in given.items()}
+            changed = replace(self, **{**fields, **spread})
+            if not all(
+                0 < each < 10_000 for each in (*changed.size, *changed.std, changed.crop_pct)
+            ):
+                raise ValueError("size, std and crop_pct must be above 0 and under 10,000")
+            changed.crop(Image.new("RGB", (8, 8)))
+        except (TypeError, ValueError) as error:
+            raise SettingError(
+                f"The preprocessing cannot be used ({first_line(error)})."
+            ) from error
+        return changed
+
     def to_timm(self) -> dict[str, Any]:
         config = asdict(self)
         return {"input_size": (len(self.mean), *config.pop("size")), **config}
@@ -58,10 +95,7 @@ class Preprocessing:
 
     def crop(self, image: Image.Image) -> Tensor:
         """An RGB picture to uint8 [channels, height, width]."""
-        longest = _MAX_ASPECT_RATIO * min(image.size)
-        if self.crop_mode == "center" and max(image.size) > longest:
-            left, top = (max(0, side - longest) // 2 for side in image.size)
-            image = image.crop((left, top, image.width - left, image.height - top))
+        image = trim_sliver(image) if self.crop_mode == "center" else image
         return self._transform(image.convert("L") if len(self.mean) == 1 else image)
 
     def normaliser(self) -> nn.Module:

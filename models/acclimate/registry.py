@@ -2,13 +2,14 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from acclimate import options
+from acclimate.descriptions import StreamInfo
 from acclimate.errors import TooManyStreamsError, UnknownStreamError
-from acclimate.stream import Stream, StreamInfo
+from acclimate.stream import Stream
 
 
 class StreamKey(NamedTuple):
@@ -24,6 +25,8 @@ class Registry:
         self.max_streams = max_streams
         self.memory_mb = memory_mb
         self.streams: dict[StreamKey, Stream] = {}
+        self.shadows: dict[str, bool] = {}
+        """By owner: shadow mode, where it is not what the server was started with."""
         self.bytes_held = 0
         self._sizes: dict[StreamKey, int] = {}
         self._locks = WeakValueDictionary[StreamKey, threading.RLock]()
@@ -54,6 +57,10 @@ class Registry:
                         self._drop(key)
                     raise
 
+    def read(self, key: StreamKey) -> contextlib.AbstractContextManager[Stream]:
+        """As `use`, for a caller that changes nothing."""
+        return self.use(key)
+
     def forget(self, key: StreamKey) -> None:
         with self.use(key):
             self._drop(key)
@@ -64,8 +71,16 @@ class Registry:
             return stream.describe()
         raise self._unknown(key)
 
-    def describe_all(self, owner: str) -> list[StreamInfo]:
-        return [each.describe() for key, each in list(self.streams.items()) if key.owner == owner]
+    def list_names(self, owner: str) -> set[str]:
+        return {key.name for key in list(self.streams) if key.owner == owner}
+
+    def describe_some(self, owner: str, names: Sequence[str]) -> dict[str, StreamInfo]:
+        found = (self.streams.get(StreamKey(owner, name)) for name in names)
+        return {stream.name: stream.describe() for stream in found if stream}
+
+    def set_shadow(self, owner: str, shadow: bool | None) -> None:
+        others = {name: each for name, each in self.shadows.items() if name != owner}
+        self.shadows = others if shadow is None else others | {owner: shadow}
 
     def lock_of(self, key: StreamKey) -> "threading.RLock":
         with self._books:

@@ -1,19 +1,23 @@
 """One flow of related images, with its own bank, method and learner."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from acclimate import options
+from acclimate.answers import Answers
 from acclimate.bank import Bank, LearnedBank
+from acclimate.descriptions import MeasuredAccuracy, StreamInfo
 from acclimate.encoder import Encoded
 from acclimate.learning import CreateLearner, Learning, LearningSettings, Sighting
 from acclimate.methods import Method, create_method
-from acclimate.predictions import Answers, Neighbour
+from acclimate.predictions import Neighbour
 from acclimate.search import Search
+from acclimate.signals import Monitor
+from acclimate.signals.recent_answers import measure_accuracy
+from acclimate.thumbnails import Thumbnails
 
 # Bounds the memory that a method needs for one call.
 _LARGEST_PART = 256
@@ -23,29 +27,16 @@ _SECOND_OPINION = "consensus"
 _BYTES_A_STREAM, _BYTES_AN_ID = 16_384, 200
 
 
-@dataclass(frozen=True)
-class StreamInfo:
-    name: str
-    method: str
-    bank_size: int
-    bank_capacity: int
-    labels: int
-    """Images labelled through feedback."""
-    images: int
-    changed: int
-    """Answers that differed from the source model's."""
-    learner: str
-    guard: bool
-    step_images: int
-    learning_rate: float | None
-    steps: int
-    rollbacks: int
-    learner_in_use: bool
-    """Whether the answers now come from the learner's weights."""
-
-
 class Stream:
-    def __init__(self, name: str, *, method: str, bank_capacity: int, search: Search) -> None:
+    def __init__(
+        self,
+        name: str,
+        *,
+        method: str,
+        bank_capacity: int,
+        search: Search,
+        class_names: Sequence[str] = (),
+    ) -> None:
         self.name = name
         self.bank = Bank(bank_capacity)
         self.method = method
@@ -56,6 +47,11 @@ class Stream:
         self.images = self.changed = 0
         self.methods: dict[tuple[str, bool], Method] = {}
         """By name, and by whether it reads the learner's outputs."""
+        self.shadow: bool | None = None
+        """None follows the server."""
+        self.monitor = Monitor(self.bank, class_names)
+        self.measured_accuracy: MeasuredAccuracy | None = None
+        self.thumbnails = Thumbnails()
         self._search = search
 
     def use_method(self, name: str) -> None:
@@ -73,6 +69,10 @@ class Stream:
             self.learning.settings = settings
         self.settings = settings
         self._drop_unused_methods()
+
+    def pin(self, classes: Mapping[str, int | None]) -> None:
+        self.bank.pin(classes)
+        self.measured_accuracy = measure_accuracy(self.bank)
 
     def remember(self) -> Callable[[], None]:
         """Returns a function that puts the labels and the settings back as they are now."""
@@ -93,6 +93,7 @@ class Stream:
         held = sum(column.nbytes for column in self.bank.columns.values())
         held += sum(method.count_bytes() for method in self.methods.values())
         held += self.learning.count_bytes() if self.learning else 0
+        held += self.monitor.count_bytes() + self.thumbnails.size
         return held + _BYTES_A_STREAM + _BYTES_AN_ID * len(self.bank)
 
     def describe(self) -> StreamInfo:
@@ -109,6 +110,9 @@ class Stream:
             steps=learning.steps if learning else 0,
             rollbacks=learning.rollbacks if learning else 0,
             learner_in_use=bool(learning and learning.in_use),
+            own_shadow=self.shadow,
+            signals=self.monitor.signals,
+            measured_accuracy=self.measured_accuracy,
         )
 
     def answer(self, batch: Encoded, *, explain: bool = False) -> Answers:
@@ -123,6 +127,8 @@ class Stream:
         for start in range(0, len(usable), step):
             positions = usable[start : start + step]
             rows, method, answers[positions] = self._answer_part(batch.select(positions))
+            self.bank.note_served(rows, answers[positions])
+            self.monitor.update(self.images + positions[-1] + 1, self.method)
             if explain:
                 for position, found in zip(positions, self._explain(method, rows), strict=True):
                     neighbours[position] = found

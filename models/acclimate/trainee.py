@@ -5,12 +5,14 @@ from torch import Tensor, nn
 
 from acclimate.loading import SourceModel
 from acclimate.networks import copy_to_device
+from acclimate.support import check_trainable
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
 class Trainee:
     def __init__(self, source: SourceModel, device: torch.device, *, bf16: bool) -> None:
+        check_trainable(source)
         self.source = source
         self.device = device
         self.network = copy_to_device(source.network, device)

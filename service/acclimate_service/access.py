@@ -4,6 +4,8 @@ import hmac
 import ipaddress
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -11,9 +13,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from acclimate import SettingError
 from acclimate_service.errors import refuse
-
-_PUBLIC_PATHS = ("/", "/health/live", "/health/ready", "/metrics", "/docs", "/openapi.json")
-DOCS_ASSETS = "/docs-assets"
+from acclimate_service.paths import is_public
+from acclimate_service.settings import ServerSettings
 
 
 def is_loopback(host: str) -> bool:
@@ -35,34 +36,29 @@ def read_owners(api_key: str | None, named_keys: str | None) -> dict[str, str]:
     return owners
 
 
-class CheckAccess:
-    def __init__(self, app: ASGIApp, owners: Mapping[str, str], loopback_only: bool) -> None:
-        self._app = app
-        self._owners = owners
-        self._loopback_only = loopback_only
+@dataclass(frozen=True)
+class Access:
+    owners: Mapping[str, str]
+    """Each API key, to the name of its streams' owner. With none, access is open."""
+    loopback_only: bool
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._check(Request(scope)) if scope["type"] == "http" else None
-        await (refusal or self._app)(scope, receive, send)
+    @classmethod
+    def decide(cls, settings: ServerSettings, *, loopback_only: bool) -> Self:
+        owners = read_owners(settings.api_key, settings.api_keys)
+        if not (loopback_only or owners or settings.allow_open):
+            raise SettingError(
+                "Anyone who can reach the server could influence its answers: "
+                "set ACCLIMATE_API_KEY, or pass --allow-open."
+            )
+        return cls(owners, loopback_only)
 
-    def _check(self, request: Request) -> Response | None:
-        path = request.scope["path"]
-        if path in _PUBLIC_PATHS or path.startswith(f"{DOCS_ASSETS}/"):
-            return None
-        request.scope["owner"] = ""
-        if self._owners:
-            scheme, _, token = request.headers.get("authorization", "").partition(" ")
-            sent = token.strip().encode("latin-1")
-            found = [
-                o for key, o in self._owners.items() if hmac.compare_digest(sent, key.encode())
-            ]
-            if scheme.lower() != "bearer" or not found:
-                detail = "Send the API key as `Authorization: Bearer <key>`."
-                return refuse(401, detail, {"WWW-Authenticate": "Bearer"})
-            request.scope["owner"] = found[0]
-        elif self._is_foreign(request):
-            return refuse(403, "Requests from another site or host name need ACCLIMATE_API_KEY.")
-        return None
+    def find_owner(self, request: Request) -> str | None:
+        if not self.owners:
+            return None if self._is_foreign(request) else ""
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        sent = token.strip().encode("latin-1")
+        found = [o for key, o in self.owners.items() if hmac.compare_digest(sent, key.encode())]
+        return found[0] if found and scheme.lower() == "bearer" else None
 
     def _is_foreign(self, request: Request) -> bool:
         """Any web page can post to localhost, or point its own host name there."""
@@ -72,4 +68,25 @@ class CheckAccess:
         # A page's images and scripts are fetched with no Origin.
         if request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             return True
-        return self._loopback_only and not is_loopback(request.url.hostname or "")
+        return self.loopback_only and not is_loopback(request.url.hostname or "")
+
+
+class CheckAccess:
+    """Puts the caller's `owner` in the scope. Only a public path is reached with None."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._check(scope) if scope["type"] == "http" else None
+        await (refusal or self._app)(scope, receive, send)
+
+    def _check(self, scope: Scope) -> Response | None:
+        scope["owner"] = self._access.find_owner(Request(scope))
+        if scope["owner"] is not None or is_public(scope["path"]):
+            return None
+        if self._access.owners:
+            detail = "Send the API key as `Authorization: Bearer <key>`."
+            return refuse(scope, 401, detail, {"WWW-Authenticate": "Bearer"})
+        return refuse(scope, 403, "Requests from another site or host name need ACCLIMATE_API_KEY.")

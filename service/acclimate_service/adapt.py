@@ -21,6 +21,7 @@ from acclimate.offline.collection import Collection
 from acclimate.offline.schedule import Schedule
 from acclimate.offline.training import Training
 from acclimate.offline.workspace import Workspace
+from acclimate.support import check_exportable
 from acclimate.trainee import Trainee
 from acclimate_service.folders import scan_folder
 
@@ -33,7 +34,9 @@ def adapt(folder: Path, out: Path, schedule: Schedule, models: Mapping[str, Any]
     paths = scan_folder(folder, unlabelled=True).paths
     _check_count(len(paths), folder)
     device, precision = choose_device(models["device"]), models["precision"]
-    source = load_source(models["model"], checkpoint=models["checkpoint"], labels=models["labels"])
+    details = {name: models[name] for name in ("checkpoint", "labels", "preprocessing")}
+    source = load_source(models["model"], **details)
+    check_exportable(source)
     encoder = Encoder(source, load_generics(models["generic"]), device, precision)
 
     beside = out.with_name(f"{out.name}.partial")

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from acclimate_service import limits
 from acclimate_service.limits import Limits
+from acclimate_service.paths import takes_images
 
 _ALL_BUT_BRACKETS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
 
@@ -34,7 +35,7 @@ class LimitBody:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        has_images = scope["path"] == "/predict"
+        has_images = takes_images(scope["path"])
         most_mb = self._limits.max_body_mb if has_images else limits.MAX_CONTROL_BODY_MB
         announced = int(Headers(scope=scope).get("content-length", 0))
         started = asyncio.get_running_loop().time()
@@ -72,7 +73,6 @@ class LimitBody:
             raise HTTPException(
                 429,
                 f"The limit of {self._limits.max_queued_mb} MiB of waiting requests is reached.",
-                {"Retry-After": str(limits.RETRY_AFTER_SECONDS)},
             )
 
     async def _receive_in_time(self, receive: Receive, started: float, received: int) -> Message:

@@ -1,6 +1,6 @@
 """The `acclimate` command. Whatever is slow to import is imported inside a command."""
 
-import dataclasses
+import json
 import sys
 from collections.abc import Callable
 from functools import partial, reduce
@@ -14,6 +14,7 @@ from acclimate import AcclimateError, SettingError, options
 from acclimate.offline.schedule import RECIPES, VOTERS, Schedule
 from acclimate_service import limits
 from acclimate_service.limits import Limits
+from acclimate_service.settings import STREAM_SERIES, Settings, take
 
 if TYPE_CHECKING:
     from acclimate_service.replay.target import Target
@@ -37,15 +38,22 @@ def _together(*settings: Decorator) -> Decorator:
     return lambda command: reduce(lambda inner, outer: outer(inner), reversed(settings), command)
 
 
-def _take(kind: Any, given: dict[str, Any]) -> Any:
-    """Builds a dataclass from the options of the same names, and removes them from `given`."""
-    return kind(**{field.name: given.pop(field.name) for field in dataclasses.fields(kind)})
+def _read_json_object(text: str) -> dict[str, Any]:
+    if not isinstance(found := json.loads(text), dict):
+        raise ValueError("write a JSON object, in braces")
+    return found
 
 
 _model_settings = _together(
-    _setting("--model", "A timm name, or a timm folder.", default=options.MODEL),
+    _setting("--model", "A timm or transformers name or folder; FILE.onnx.", default=options.MODEL),
     _setting("--checkpoint", "Weights for the architecture in --model.", metavar="FILE"),
     _setting("--labels", "Class names, one a line.", metavar="FILE"),
+    _setting(
+        "--preprocessing",
+        'Changes to the model\'s own, such as \'{"mean": 0.5, "std": 0.5}\'.',
+        type=_read_json_object,
+        metavar="JSON",
+    ),
     _setting("--generic", "A timm backbone; repeatable.", multiple=True, default=[options.GENERIC]),
     _setting("--device", "auto, cpu, cuda or cuda:N.", default="auto"),
     _setting("--precision", "", type=click.Choice(options.PRECISIONS), default="auto"),
@@ -78,6 +86,8 @@ def acclimate() -> None:
 @acclimate.command()
 @_model_settings
 @_stream_settings
+@_setting("--shadow", "Return the model's own answers, and adapt beside them.", is_flag=True)
+@_setting("--thumbnails", "Keep small pictures in memory, for the web page.", is_flag=True)
 @_setting("--host", "", default="127.0.0.1")
 @_setting("--port", "0 takes a free one.", type=click.IntRange(0, 65535), default=8000)
 @_api_key
@@ -92,12 +102,43 @@ def acclimate() -> None:
 @_setting("--max-queued-mb", "Waiting MiB, before 429.", type=_COUNT, default=Limits.max_queued_mb)
 @_setting("--max-body-mb", "MiB a request.", type=_COUNT, default=Limits.max_body_mb)
 @_setting("--body-seconds", "Longest pause in a body.", type=_RATE, default=Limits.body_seconds)
+@_setting("--stream-series", "Streams in /metrics.", type=click.IntRange(0), default=STREAM_SERIES)
 @_setting("--log-level", "", type=click.Choice(["debug", "info", "warning"]), default="info")
 def serve(**given: Any) -> None:
     """Serve a model over HTTP. Each option is also ACCLIMATE_<NAME> in the environment."""
-    from acclimate_service.serve import ServerSettings, serve
+    from acclimate_service.serve import serve
 
-    serve(_take(ServerSettings, given), _take(Limits, given), given)
+    serve(Settings.sort(given))
+
+
+def read_environment() -> Settings:
+    """The settings that `acclimate serve` would have with no option on its command line."""
+    return Settings.sort(serve.make_context("serve", []).params)
+
+
+@acclimate.command()
+@click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path))
+@_setting("--url", "A running server.", default=options.URL)
+@_api_key
+@click.option("--stream", default=options.STREAM)
+@click.option("--top-k", type=_COUNT, default=options.TOP_K, help="Classes to list with --json.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+def predict(files: tuple[Path, ...], url: str, api_key: str | None, **given: Any) -> None:
+    """Post image files, or folders of them, to a server, and print its answers."""
+    from acclimate import Client
+    from acclimate_service.predict import print_predictions
+
+    with Client(url, api_key=api_key) as client:
+        sys.exit(0 if print_predictions(client, files, **given) else 1)
+
+
+@acclimate.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+def download(folder: Path) -> None:
+    """Fetch 3,925 labelled images of Imagenette (a 330 MB download) for `replay`."""
+    from acclimate_service.download import download_imagenette
+
+    download_imagenette(folder)
 
 
 @acclimate.command()
@@ -117,7 +158,7 @@ def adapt(folder: Path, out: Path, **given: Any) -> None:
     """
     from acclimate_service.adapt import adapt
 
-    adapt(folder, out, _take(Schedule, given), given)
+    adapt(folder, out, take(Schedule, given), given)
 
 
 @acclimate.command()
@@ -154,6 +195,12 @@ def adapt(folder: Path, out: Path, **given: Any) -> None:
     help="Requests a second, sent whether or not earlier ones are answered.",
 )
 @click.option(
+    "--retry-seconds",
+    type=click.FloatRange(0),
+    default=0,
+    help="With --url, how long to retry a 429 or 503.",
+)
+@click.option(
     "--feedback",
     "feedback_share",
     type=_SHARE,
@@ -178,8 +225,9 @@ def replay(context: click.Context, /, url: str | None, api_key: str | None, **gi
     from acclimate_service.replay.plan import Scenario
     from acclimate_service.replay.remote import RemoteTarget
 
-    take = partial(_take, given=given)
-    run = partial(replay, take(Scenario), take(Load), take(Feedback), take(Outputs))
+    retry_seconds = given.pop("retry_seconds")
+    pick = partial(take, given=given)
+    run = partial(replay, pick(Scenario), pick(Load), pick(Feedback), pick(Outputs))
     if not url:
         run(partial(_load_local_target, given))
         return
@@ -187,7 +235,8 @@ def replay(context: click.Context, /, url: str | None, api_key: str | None, **gi
     if fixed := [name for name in typed if name not in _SET_FOR_A_STREAM]:
         flag = "--" + fixed[0].replace("_", "-")
         raise SettingError(f"The server at --url has its own {flag}: leave one of the two out.")
-    run(partial(RemoteTarget, url, api_key=api_key, settings={name: given[name] for name in typed}))
+    settings = {name: given[name] for name in typed}
+    run(partial(RemoteTarget, url, api_key=api_key, retry_seconds=retry_seconds, settings=settings))
 
 
 def _load_local_target(adapter_options: dict[str, Any]) -> "Target":

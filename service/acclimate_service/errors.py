@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from starlette.responses import JSONResponse, Response
+from starlette.types import Scope
 
 from acclimate.errors import (
     AcclimateError,
@@ -15,6 +16,8 @@ from acclimate.errors import (
     TooManyStreamsError,
     UnknownStreamError,
 )
+from acclimate_service.limits import RETRY_AFTER_SECONDS
+from acclimate_service.paths import is_open_inference
 
 
 class BadRequestError(AcclimateError):
@@ -49,6 +52,11 @@ STATUSES: dict[type[AcclimateError], int] = {
 }
 
 
-def refuse(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+def refuse(
+    scope: Scope, status: int, detail: str, headers: Mapping[str, str] | None = None
+) -> Response:
+    field = "error" if is_open_inference(scope["path"]) else "detail"
+    retry = {"Retry-After": str(RETRY_AFTER_SECONDS)} if status in (429, 503) else {}
     # A detail may quote a client's text, in which JSON can put half a surrogate pair.
-    return JSONResponse({"detail": detail.encode(errors="replace").decode()}, status, headers)
+    content = {field: detail.encode(errors="replace").decode()}
+    return JSONResponse(content, status, {**retry, **(headers or {})})

@@ -11,12 +11,14 @@ from datetime import UTC, datetime
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from acclimate_service import paths
+
 logger = logging.getLogger("acclimate.requests")
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 _FIELDS = ("method", "route", "status", "milliseconds", "owner", "stream")
 _FIT_FOR_AN_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
-_POLLED = ("/health/live", "/health/ready", "/metrics")
+_POLLED = (paths.METRICS, *paths.PROBES)
 
 
 class _JsonLines(logging.Formatter):

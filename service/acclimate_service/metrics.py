@@ -1,21 +1,31 @@
-"""Prometheus metrics. No label takes its value from a client, so the series stay bounded."""
+"""Prometheus metrics of the whole server. No label here takes its value from a client."""
 
 import threading
 from collections.abc import Sequence
 from http import HTTPMethod
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 
 from acclimate import Adapter, Prediction
 from acclimate.guard import REASONS
 from acclimate_service.storage.keeper import Keeper
+from acclimate_service.stream_metrics import StreamSeries
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _IMAGES = tuple(2**power for power in range(10))
 
 
 class Metrics:
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: Adapter, stream_series: int) -> None:
+        self._adapter = adapter
+        self._stream_series = stream_series
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -43,6 +53,8 @@ class Metrics:
         gauge("stream_bytes", "Memory that streams hold.").set_function(
             lambda: adapter.registry.bytes_held
         )
+        self.ready = gauge("ready", "0 once the models fail on every input.")
+        adapter.on_drift = counter("drift_changes", "Change points in all streams.").inc
         self._store_failing = gauge("store_failing", "1 while the store cannot be written.")
         self._unsaved = gauge("unsaved_streams", "Streams with changes that are not stored.")
         self._steps = counter("learner_steps", "Steps of all learners.")
@@ -55,6 +67,13 @@ class Metrics:
         self._changed_ratio = gauge("changed_ratio", "Share of changed answers since the start.")
         self._image_count = self._changed_count = 0
         self._counting = threading.Lock()
+
+    def render(self, owner: str | None) -> bytes:
+        """With the series of the owner's streams, if there is an owner."""
+        text = generate_latest(self.registry)
+        if owner is not None:
+            text += generate_latest(StreamSeries(self._adapter, owner, self._stream_series))
+        return text
 
     def count_answers(self, predictions: Sequence[Prediction]) -> None:
         changed = sum(prediction.changed for prediction in predictions)

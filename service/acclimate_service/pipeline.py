@@ -10,6 +10,7 @@ from acclimate import AcclimateError, Adapter, ImageError, Prediction
 from acclimate.encoder import Encoded, PreparedImage, check_prepared
 from acclimate.errors import first_line
 from acclimate.images import MAX_PIXELS, ImageInput, count_pixels
+from acclimate.learning import LearningSettings
 from acclimate.options import NO_LEARNER
 from acclimate.registry import StreamKey
 from acclimate_service.errors import InferenceError, OverloadedError, TooLargeError
@@ -17,18 +18,29 @@ from acclimate_service.lanes import Lane, Lanes
 from acclimate_service.limits import MAX_IMAGES, MAX_REQUEST_PIXELS, Limits
 from acclimate_service.metrics import Metrics
 from acclimate_service.scheduler import Scheduler
+from acclimate_service.settings import STREAM_SERIES
 
 T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
+# No stream has an empty name.
+_ASIDE = StreamKey("", "")
+
 
 class Pipeline:
-    def __init__(self, adapter: Adapter, *, max_queue: int = Limits.max_queue) -> None:
+    def __init__(
+        self,
+        adapter: Adapter,
+        *,
+        max_queue: int = Limits.max_queue,
+        stream_series: int = STREAM_SERIES,
+    ) -> None:
         adapter.warm_up()
         self.adapter = adapter
         self.healthy = True
-        self.metrics = Metrics(adapter)
+        self.metrics = Metrics(adapter, stream_series)
+        self.metrics.ready.set_function(lambda: self.healthy)
         self.metrics.queue_depth.set_function(lambda: self._admitted)
         self._scheduler = Scheduler(adapter.encoder, self.metrics)
         self._lanes = Lanes()
@@ -47,14 +59,12 @@ class Pipeline:
     async def predict(
         self,
         images: Sequence[ImageInput | ImageError],
+        key: StreamKey,
         *,
-        stream: str,
         top_k: int,
         explain: bool = False,
-        owner: str = "",
     ) -> list[Prediction]:
         """An item may be the error that reading it raised, to be reported with the others."""
-        key = StreamKey(owner, stream)
         self.check_room(key, len(images))
         to_learn = len(images) * self._learns(key)
         self._admitted += len(images)
@@ -79,21 +89,27 @@ class Pipeline:
         """Changes to a stream go through here, so that they keep their place among its batches."""
         return await self._lanes.run(key, lambda: "slow", function)
 
+    async def call_aside(self, function: Callable[[], T]) -> T:
+        """For costly views. They take turns with each other, and with no stream."""
+        return await self.call(_ASIDE, function)
+
     def close(self) -> None:
         self._scheduler.close()
         self._lanes.close()
 
-    def _learns(self, key: StreamKey) -> bool:
+    def _find_settings(self, key: StreamKey) -> LearningSettings:
         stream = self.adapter.registry.streams.get(key)
-        return (stream.settings if stream else self.adapter.learning).learner != NO_LEARNER
+        return stream.settings if stream else self.adapter.learning
+
+    def _learns(self, key: StreamKey) -> bool:
+        return self._find_settings(key).learner != NO_LEARNER
 
     def _choose_lane(self, key: StreamKey, images: int) -> Lane:
         stream = self.adapter.registry.streams.get(key)
         if not self._learns(key):
             return "label" if stream else "slow"
         gathered = stream.learning.gathered if stream and stream.learning else 0
-        settings = stream.settings if stream else self.adapter.learning
-        return "step" if gathered + images >= settings.step_images else "slow"
+        return "step" if gathered + images >= self._find_settings(key).step_images else "slow"
 
     def _answer(
         self, batch: Encoded, key: StreamKey, top_k: int, explain: bool

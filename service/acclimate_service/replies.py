@@ -1,16 +1,16 @@
-"""Turns every refusal into one JSON shape: a `Problem`."""
+"""Turns every refusal into one JSON shape: a `Problem`, or under /v2 the protocol's."""
 
 from collections.abc import Sequence
 from functools import partial
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
 from acclimate import BadImagesError
 from acclimate_service.errors import STATUSES, refuse
-from acclimate_service.limits import RETRY_AFTER_SECONDS
 from acclimate_service.schemas import BadImage, Problem, describe_problems
 from acclimate_service.uploads import Upload
 
@@ -31,17 +31,20 @@ def install_error_handlers(app: FastAPI) -> None:
         app.add_exception_handler(kind, partial(_refuse_error, status))
 
     @app.exception_handler(RequestValidationError)
-    async def refuse_invalid(_: Request, error: RequestValidationError) -> Response:
+    async def refuse_invalid(request: Request, error: RequestValidationError) -> Response:
         detail = describe_problems(error.errors())
         if isinstance(error.body, bytes) or error.errors()[0]["type"] == "json_invalid":
             detail = "Send valid JSON, with the header `Content-Type: application/json`."
-        return refuse(422, detail)
+        return refuse(request.scope, 422, detail)
+
+    @app.exception_handler(HTTPException)
+    async def refuse_as_raised(request: Request, error: HTTPException) -> Response:
+        return refuse(request.scope, error.status_code, error.detail, error.headers)
 
     @app.exception_handler(ClientDisconnect)
     async def note_disconnect(_: Request, _error: ClientDisconnect) -> Response:
         return Response(status_code=_CLIENT_CLOSED_REQUEST)
 
 
-async def _refuse_error(status: int, _: Request, error: Exception) -> Response:
-    headers = {"Retry-After": str(RETRY_AFTER_SECONDS)} if status in (429, 503) else None
-    return refuse(status, str(error), headers)
+async def _refuse_error(status: int, request: Request, error: Exception) -> Response:
+    return refuse(request.scope, status, str(error))

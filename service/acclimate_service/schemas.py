@@ -1,7 +1,7 @@
 """The shapes of requests and replies, as the OpenAPI docs show them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from acclimate import Prediction, StreamInfo, options
+from acclimate.descriptions import MapPoint, Moment, StoredImage
 
 _PROBLEMS_SHOWN = 3
 
@@ -31,6 +32,11 @@ class StreamQuery(_Strict):
     stream: str = Field(options.STREAM, description="Each stream adapts on its own.")
 
 
+class ListQuery(_Strict):
+    search: str = Field("", description="Only names that hold this text, in any letter case.")
+    limit: int | None = Field(None, ge=1, le=10**9)
+
+
 class PredictQuery(StreamQuery):
     top_k: int = Field(options.TOP_K, ge=1, description="How many classes to list in `top`.")
     explain: bool = Field(False, description="Add the neighbours that decided each answer.")
@@ -43,6 +49,7 @@ class SuggestionsQuery(StreamQuery):
 class Suggestions(BaseModel):
     stream: str
     ids: list[str] = Field(description="Most worth labelling first.")
+    images: list[StoredImage] = Field(description="The same, with the classes they were given.")
 
 
 class TrueLabel(_Strict):
@@ -76,22 +83,31 @@ class StreamSettings(_Strict):
     guard: StrictBool | None = None
     step_images: StrictInt | None = None
     learning_rate: StrictFloat | None = None
+    shadow: StrictBool | Literal["default"] | None = None
 
 
 class StreamList(BaseModel):
     streams: list[StreamInfo]
 
 
-class ModelInfo(BaseModel):
-    model: str
-    generic: list[str]
-    method: str
-    learner: str
-    device: str
-    precision: str
-    engines: list[str] = Field(description="What runs the model, and then each extractor.")
-    labels: Sequence[str]
-    aliases: Sequence[Sequence[str]] = Field(description="Other names of each class, if known.")
+class NewSettings(_Strict):
+    shadow: StrictBool
+
+
+class Settings(BaseModel):
+    shadow: bool
+    thumbnails: bool
+    learners: list[str] = [options.NO_LEARNER, *options.LEARNERS]
+
+
+class History(BaseModel):
+    stream: str
+    history: list[Moment]
+
+
+class Map(BaseModel):
+    stream: str
+    points: list[MapPoint]
 
 
 class Health(BaseModel):

@@ -1,75 +1,45 @@
 """Starts the server: takes the port, loads the models, says how to try it."""
 
-import contextlib
-import gc
 import ipaddress
 import signal
 import socket
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 import uvicorn
 
 from acclimate import SettingError
-from acclimate_service.access import is_loopback, read_owners
-from acclimate_service.limits import Limits
+from acclimate_service.access import Access, is_loopback
 from acclimate_service.logs import log_as_json
+from acclimate_service.settings import Settings
 
 if TYPE_CHECKING:
-    from acclimate import Adapter
+    from acclimate_service.assembly import Service
 
 
-@dataclass(frozen=True, kw_only=True)
-class ServerSettings:
-    host: str
-    port: int
-    api_key: str | None
-    api_keys: str | None
-    allow_open: bool
-    state: str | None
-    log_level: str
-
-
-def serve(settings: ServerSettings, limits: Limits, adapter_options: Mapping[str, Any]) -> None:
-    owners = read_owners(settings.api_key, settings.api_keys)
-    with contextlib.ExitStack() as stack:
-        # Taken first, so that a port in use does not cost a download.
-        listener = stack.enter_context(_bind(settings.host, settings.port))
+def serve(settings: Settings) -> None:
+    # Taken first, so that a port in use does not cost a download.
+    with _bind(settings.server.host, settings.server.port) as listener:
         address, port = listener.getsockname()[:2]
-        if not (is_loopback(address) or owners or settings.allow_open):
-            raise SettingError(
-                f"Anyone who can reach {settings.host} could influence the answers: "
-                "set ACCLIMATE_API_KEY, or pass --allow-open."
-            )
-        log_as_json(settings.log_level)
-        click.echo(f"Loading {adapter_options['model']} ...")
-        from acclimate import Adapter
-        from acclimate_service.app import create_app
-        from acclimate_service.pipeline import Pipeline
-        from acclimate_service.state import keep_streams
+        access = Access.decide(settings.server, loopback_only=is_loopback(address))
+        log_as_json(settings.server.log_level)
+        click.echo(f"Loading {settings.adapter_options['model']} ...")
+        from acclimate_service.assembly import assemble
 
-        adapter = Adapter(**adapter_options)
-        keeper = stack.enter_context(keep_streams(adapter, settings.state))
-        pipeline = Pipeline(adapter, max_queue=limits.max_queue)
-        stack.callback(pipeline.close)
-        if keeper:
-            pipeline.metrics.watch_store(keeper)
-        app = create_app(pipeline, owners=owners, loopback_only=is_loopback(address), limits=limits)
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
-        # uvicorn raises a signal again once it has drained, and the streams are yet to be stored.
-        for stop in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(stop, server.handle_exit)
-        # What is loaded stays, and a collection that walked it would stall every request.
-        gc.freeze()
-        _listen(listener)
-        store = keeper.store if keeper else "memory alone"
-        click.echo(_write_banner(adapter, _url(address, port), store, has_keys=bool(owners)))
-        server.run([listener])
+        with assemble(settings, access) as service:
+            server = uvicorn.Server(uvicorn.Config(service.app, log_config=None, access_log=False))
+            # uvicorn raises a signal again once it has drained, before the streams are stored.
+            for stop in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(stop, server.handle_exit)
+            _listen(listener)
+            click.echo(_write_banner(service, _url(address, port), has_keys=bool(access.owners)))
+            server.run([listener])
 
 
-def _write_banner(adapter: "Adapter", url: str, store: object, *, has_keys: bool) -> str:
+def _write_banner(service: "Service", url: str, *, has_keys: bool) -> str:
+    adapter = service.pipeline.adapter
+    store = service.keeper.store if service.keeper else "memory alone"
+    mode = "In shadow mode: the model's own answers are returned.\n" if adapter.shadow else ""
     encoder = adapter.encoder
     pairs = zip(encoder.models, encoder.engines, strict=True)
     engines = "".join(f"  {model.name} in {engine}\n" for model, engine in pairs)
@@ -77,8 +47,8 @@ def _write_banner(adapter: "Adapter", url: str, store: object, *, has_keys: bool
     return (
         f"Serving {len(adapter.labels)} classes with {adapter.method} "
         f"and learner {adapter.learning.learner}, on {encoder.device}:\n{engines}"
-        f"Streams are kept in {store}.\n"
-        f"Ready at {url} (API docs at {url}/docs). Try:\n\n"
+        f"Streams are kept in {store}.\n{mode}"
+        f"Ready at {url} (API docs at {url}/docs). Open it, or try:\n\n"
         f"  curl{key} -F images=@photo.jpg {url}/predict\n"
     )
 

@@ -26,8 +26,17 @@ def keep_streams(adapter: Adapter, address: str | None) -> Iterator[Keeper | Non
     with contextlib.closing(open_store(address or str(default_folder(encoder)))) as store:
         check_identity(store, identity)
         adapter.registry = DurableRegistry(adapter.registry, store, partial(_restore, adapter))
+        _restore_shadows(adapter, adapter.registry)
         with contextlib.closing(Keeper(adapter.registry, identity)) as keeper:
             yield keeper
+
+
+def _restore_shadows(adapter: Adapter, registry: DurableRegistry) -> None:
+    """A switch holds until the server's own option agrees with it."""
+    registry.read_shadows()
+    for owner, shadow in list(registry.shadows.items()):
+        if shadow == adapter.shadow_by_default:
+            registry.set_shadow(owner, None)
 
 
 def _restore(adapter: Adapter, name: str, parts: Mapping[str, bytes]) -> Journal:
@@ -37,6 +46,7 @@ def _restore(adapter: Adapter, name: str, parts: Mapping[str, bytes]) -> Journal
         search=adapter.search,
         create_learner=adapter.create_learner,
         device=adapter.encoder.device,
+        class_names=adapter.labels.names,
     )
     adapter.apply_defaults(journal.stream)
     return journal

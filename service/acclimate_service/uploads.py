@@ -97,11 +97,15 @@ async def _read_form(request: Request) -> list[Upload]:
     return uploads
 
 
-def _read_json(body: bytes) -> list[Upload]:
-    # Found before parsing, which is costly for such bodies. Base64 has no commas.
+def check_json_size(body: bytes) -> None:
+    """Before parsing, which is costly for such bodies. Base64 has no commas."""
     check_nesting(body[: 2**16])
     if body.count(b",") > _MOST_PARTS:
         raise TooLargeError(f"The JSON has more items than the limit of {MAX_IMAGES} images.")
+
+
+def _read_json(body: bytes) -> list[Upload]:
+    check_json_size(body)
     try:
         images = Base64Images.model_validate_json(body).images
     except ValidationError as error:
@@ -109,10 +113,10 @@ def _read_json(body: bytes) -> list[Upload]:
             f'{describe_problems(error.errors())} Send {{"images": ["<base64>", ...]}}, '
             "and options in the query string."
         ) from None
-    return [Upload(_decode_base64(text)) for text in images]
+    return [Upload(decode_base64(text)) for text in images]
 
 
-def _decode_base64(text: str) -> bytes | ImageError:
+def decode_base64(text: str) -> bytes | ImageError:
     if text.lstrip().startswith("data:"):
         text = text.partition(",")[2]
     text = text.translate(_URL_SAFE_TO_STANDARD)

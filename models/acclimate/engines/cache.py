@@ -7,9 +7,9 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
+from importlib.metadata import version
 from pathlib import Path
 
-import timm
 import torch
 
 from acclimate.loading import Model
@@ -25,18 +25,17 @@ def find_cached(model: Model, name: str, write: Callable[[Path], None]) -> Itera
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "acclimate")
     root = Path(os.environ.get("ACCLIMATE_CACHE") or default).expanduser()
     machine = f"{platform.machine()}-{torch.backends.cpu.get_cpu_capability()}"
+    # A module's own code is not in its fingerprint, so nothing is kept for it.
+    library = None if model.origin == "module" else model.origin + version(model.origin)
     # The same weights can sit in another network, such as one with other pooling.
     layers = zlib.crc32(repr(model.network).encode())
-    folder = (
-        root / model.fingerprint / f"{name}-{machine}-timm{timm.__version__}-{layers}-{_RECIPE}"
-    )
-    # A module's own code is not in its fingerprint, so nothing is kept for it.
-    if model.is_timm and folder.is_dir():
+    folder = root / model.fingerprint / f"{name}-{machine}-{library}-{layers}-{_RECIPE}"
+    if library and folder.is_dir():
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="acclimate-", ignore_cleanup_errors=True) as temporary:
         write(Path(temporary))
-        if model.is_timm:
+        if library:
             _keep(Path(temporary), folder)
         yield Path(temporary)
 

@@ -40,6 +40,10 @@ _LEAST_AGREEMENT = {"source": 0.995, "extractor": 0.98}
 
 
 def choose_engine(model: Model, device: torch.device, precision: str) -> Engine:
+    if model.origin == "onnx":
+        from acclimate.engines.onnx import OnnxEngine
+
+        return OnnxEngine(model, device, precision)
     least = _LEAST_AGREEMENT["source" if isinstance(model, SourceModel) else "extractor"]
     crops = cache(lambda: draw_check_crops(model.preprocessing))
     reference = cache(lambda: EagerEngine(model, device, "fp32").run(crops())[0])
@@ -64,7 +68,7 @@ def choose_engine(model: Model, device: torch.device, precision: str) -> Engine:
         return build() if found >= least else None
 
     failure = "no engine has it on this device"
-    for offered, path in _list_candidates(device, precision):
+    for offered, path in _list_candidates(model, device, precision):
         try:
             if engine := try_engine(offered, path):
                 return engine
@@ -82,7 +86,10 @@ def measure_agreement(outputs: Tensor, reference: Tensor) -> float:
     return float(cosine_similarity(outputs - centre, reference - centre).mean())
 
 
-def _list_candidates(device: torch.device, precision: str) -> list[tuple[str, str]]:
+def _list_candidates(model: Model, device: torch.device, precision: str) -> list[tuple[str, str]]:
+    if precision == "auto" and model.origin == "transformers":
+        # Less would turn near ties, and its top class is promised to be that of transformers.
+        return [each for each in ENGINES[device.type] if each[0] == "fp32"]
     if precision == "auto":
         return [each for each in ENGINES[device.type] if each[0] != "bf16" or has_bf16(device)]
     return [each for each in ENGINES[device.type] if each[0] == precision != "fp32"]

@@ -7,7 +7,6 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from torch.jit._trace import TracerWarning
 
 from acclimate.engines import Engine, join_passes
 from acclimate.engines.cache import find_cached
+from acclimate.engines.cores import CORES_A_PASS, PASSES, share_workers
 from acclimate.engines.samples import draw_calibration_crops
 from acclimate.loading import Model, SourceModel
 
@@ -25,10 +25,6 @@ from acclimate.loading import Model, SourceModel
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 import openvino  # noqa: E402
 
-_CORES = torch.get_num_threads()
-# One core a pass gives the most images a second. With many, a pass takes several, for latency.
-_CORES_A_PASS = max(1, _CORES // 4)
-_PASSES = _CORES // _CORES_A_PASS
 _ATTENTION = "ScaledDotProductAttention"
 _WEIGHTED = ("Convolution", "GroupConvolution", "MatMul")
 
@@ -56,15 +52,15 @@ class VinoEngine(Engine):
                     "INFERENCE_PRECISION_HINT": "bf16"
                     if has_bf16 and precision != "fp32"
                     else "f32",
-                    "NUM_STREAMS": _PASSES,
-                    "INFERENCE_NUM_THREADS": _PASSES * _CORES_A_PASS,
+                    "NUM_STREAMS": PASSES,
+                    "INFERENCE_NUM_THREADS": PASSES * CORES_A_PASS,
                     "ENABLE_CPU_PINNING": False,
                 },
             )
         self._of_thread = threading.local()
 
     def start(self, crops: Tensor) -> Callable[[], list[Tensor]]:
-        passes = [_workers().submit(self._infer, crop) for crop in crops.split(1)]
+        passes = [share_workers().submit(self._infer, crop) for crop in crops.split(1)]
         return lambda: join_passes([each.result() for each in passes])
 
     def _infer(self, crop: Tensor) -> list[Tensor]:
@@ -79,19 +75,13 @@ def _open_core() -> Any:
     return openvino.Core()
 
 
-@cache
-def _workers() -> ThreadPoolExecutor:
-    """Shared by all engines, so that together they take each core once."""
-    return ThreadPoolExecutor(_PASSES, thread_name_prefix="engine")
-
-
 def _convert(model: Model) -> Any:
     example = draw_calibration_crops(model.preprocessing, 1)
     whole = nn.Sequential(model.preprocessing.normaliser(), model.network).eval()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        if not model.is_timm:
-            # A trace would freeze a branch on the pixels. timm's models branch only on shapes.
+        if model.origin == "module":
+            # A trace would freeze a branch on the pixels. Libraries' models branch only on shapes.
             warnings.simplefilter("error", TracerWarning)
         traced = torch.jit.trace(whole, example, check_trace=False)
         return openvino.convert_model(traced, example_input=example, input=[example.shape])

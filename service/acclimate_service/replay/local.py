@@ -24,8 +24,8 @@ class LocalTarget:
         await self._call(stream, partial(self._adapter.configure, stream))
 
     async def predict(self, images: Sequence[bytes], stream: str) -> list[Answer]:
-        predictions = await self._pipeline.predict(images, stream=stream, top_k=1)
-        return [Answer(each.id, each.source.class_index, each.class_index) for each in predictions]
+        predictions = await self._pipeline.predict(images, self._adapter.key(stream), top_k=1)
+        return list(map(Answer.of, predictions))
 
     async def suggest(self, count: int, stream: str) -> list[str]:
         return await self._call(stream, partial(self._adapter.suggest, count, stream=stream))

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
+from acclimate import Prediction
 from acclimate.labels import Labels
 
 
@@ -12,6 +13,10 @@ class Answer:
     id: str
     source: int
     adapted: int
+
+    @classmethod
+    def of(cls, prediction: Prediction) -> Self:
+        return cls(prediction.id, prediction.source.class_index, prediction.adapted.class_index)
 
 
 class Target(Protocol):

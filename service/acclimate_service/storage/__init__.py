@@ -1,7 +1,7 @@
 """Stores keep streams as named parts of bytes, and let one server at a time write each."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from acclimate.errors import StateError
@@ -82,10 +82,22 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def summarise(self, key: StreamKey) -> str | None: ...
+    def list_names(self, owner: str) -> list[str]: ...
 
     @abstractmethod
-    def summarise_all(self, owner: str) -> dict[str, str]: ...
+    def read_summaries(self, owner: str, names: Sequence[str]) -> dict[str, str]:
+        """Of those of the streams that exist."""
+
+    def summarise(self, key: StreamKey) -> str | None:
+        return self.read_summaries(key.owner, [key.name]).get(key.name)
+
+    @abstractmethod
+    def read_shadows(self) -> dict[str, bool]:
+        """By owner: shadow mode, where it was switched while a server ran."""
+
+    @abstractmethod
+    def write_shadow(self, owner: str, shadow: bool | None) -> None:
+        """None removes the entry."""
 
     @abstractmethod
     def count(self) -> int: ...

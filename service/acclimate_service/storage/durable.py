@@ -1,17 +1,20 @@
 """A registry whose streams outlive the process, and leave memory while they are idle."""
 
 import contextlib
-import json
 import logging
 import secrets
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from pydantic import TypeAdapter
+
+from acclimate.descriptions import StreamInfo
 from acclimate.errors import StateError
 from acclimate.journal import Journal
 from acclimate.options import check_stream_name
 from acclimate.registry import Registry, StreamKey
-from acclimate.stream import Stream, StreamInfo
+from acclimate.stream import Stream
 from acclimate_service.storage import (
     LeaseHeldError,
     LeaseLostError,
@@ -23,6 +26,8 @@ from acclimate_service.storage.link import Link
 logger = logging.getLogger(__name__)
 
 STAGE_SECONDS = 1.0
+_HAND_OVER_SECONDS = 30
+_SUMMARY = TypeAdapter(StreamInfo)
 
 Restore = Callable[[str, Mapping[str, bytes]], Journal]
 
@@ -41,7 +46,10 @@ class DurableRegistry(Registry):
         """Set while the store does not answer, so that requests do not wait for it."""
         self.write_failure: StateError | None = None
         """Set while it answers but cannot be written, as when its disk is full."""
+        self.ask_holder: Callable[[StreamKey], object] | None = None
+        """Where requests are routed by stream: asks the other servers to `hand_over`."""
         self._restore = restore
+        self._switching = threading.Lock()
 
     @contextlib.contextmanager
     def use(self, key: StreamKey, *, create: bool = False) -> Iterator[Stream]:
@@ -76,15 +84,52 @@ class DurableRegistry(Registry):
             with contextlib.suppress(StateError):
                 self.store.release(key, self.holder)
 
+    @contextlib.contextmanager
+    def read(self, key: StreamKey) -> Iterator[Stream]:
+        with super().use(key) as stream:
+            self.links[key].used_at = time.monotonic()
+            yield stream
+
     def describe(self, key: StreamKey) -> StreamInfo:
         if key not in self.streams and (summary := self._summarise(key)):
-            return StreamInfo(**json.loads(summary))
+            return _SUMMARY.validate_json(summary)
         return super().describe(key)
 
-    def describe_all(self, owner: str) -> list[StreamInfo]:
-        stored = self.store.summarise_all(owner).items()
-        found = {name: StreamInfo(**json.loads(summary)) for name, summary in stored}
-        return list((found | {each.name: each for each in super().describe_all(owner)}).values())
+    def list_names(self, owner: str) -> set[str]:
+        return super().list_names(owner).union(self.store.list_names(owner))
+
+    def describe_some(self, owner: str, names: Sequence[str]) -> dict[str, StreamInfo]:
+        found = super().describe_some(owner, names)
+        stored = self.store.read_summaries(owner, [name for name in names if name not in found])
+        return found | {name: _SUMMARY.validate_json(each) for name, each in stored.items()}
+
+    def set_shadow(self, owner: str, shadow: bool | None) -> None:
+        self._check_reachable()
+        with self._switching:
+            self.store.write_shadow(owner, shadow)
+            super().set_shadow(owner, shadow)
+
+    def read_shadows(self, *, restore_lost: bool = False) -> None:
+        """Takes over what other servers have switched."""
+        with self._switching:
+            stored = self.store.read_shadows()
+            for owner in self.shadows.keys() - stored.keys() if restore_lost else ():
+                self.store.write_shadow(owner, stored.setdefault(owner, self.shadows[owner]))
+            self.shadows = stored
+
+    def hand_over(self, key: StreamKey) -> None:
+        """Stores the stream and lets go of it, for another server that has asked."""
+        lock = self.lock_of(key)
+        # With no link, whoever has the lock is itself waiting for the lease.
+        if not lock.acquire(blocking=key in self.links):
+            return
+        try:
+            if link := self.links.get(key):
+                self._evict(link)
+            else:
+                self.store.release(key, self.holder)
+        finally:
+            lock.release()
 
     def reconnect(self, link: Link) -> None:
         """Under the stream's lock: tries again to make a blocked stream the stored one."""
@@ -142,6 +187,10 @@ class DurableRegistry(Registry):
         return key in self.streams or self._summarise(key) is not None
 
     def _open(self, key: StreamKey, create: bool) -> Stream:
+        link = self.links.get(key)
+        if self.ask_holder and link and isinstance(link.blocked, LeaseHeldError | LeaseLostError):
+            # The stream is routed here again, and this copy is out of date.
+            self._drop(key)
         if key not in self.streams:
             if not (create or self._exists(key)):
                 raise self._unknown(key)
@@ -180,13 +229,15 @@ class DurableRegistry(Registry):
             raise UnreadableError(f"{error} Delete it to start afresh.") from error
 
     def _acquire(self, key: StreamKey) -> None:
-        """Waits out the lease of a server that has died, but not of one that renews it."""
-        left = float("inf")
+        """Waits out the lease of a server that has died, and asks a live one for it if it can."""
+        left, deadline = float("inf"), time.monotonic() + _HAND_OVER_SECONDS
         while True:
             try:
                 return self.store.acquire(key, self.holder)
             except LeaseHeldError as error:
-                if error.seconds_left >= left:
+                if self.ask_holder and time.monotonic() < deadline:
+                    self.ask_holder(key)
+                elif error.seconds_left >= left:
                     raise
                 left = error.seconds_left
             time.sleep(0.1)

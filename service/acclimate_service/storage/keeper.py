@@ -26,7 +26,7 @@ _MEMORY_KEPT = 0.9
 class Keeper:
     def __init__(self, registry: DurableRegistry, identity: str) -> None:
         self.store = registry.store
-        self._registry = registry
+        self.registry = registry
         self._identity = identity
         self._token = self.store.ping()
         self._bulk_at = time.monotonic()
@@ -41,10 +41,10 @@ class Keeper:
 
     @property
     def is_failing(self) -> bool:
-        return bool(self._registry.outage or self._registry.write_failure)
+        return bool(self.registry.outage or self.registry.write_failure)
 
     def count_unsaved(self) -> int:
-        links = list(self._registry.links.values())
+        links = list(self.registry.links.values())
         return sum(bool(link.blocked) or not link.is_saved for link in links)
 
     def close(self) -> None:
@@ -52,7 +52,7 @@ class Keeper:
         self._stopping.set()
         for thread in self._threads:
             thread.join()
-        registry, failures = self._registry, []
+        registry, failures = self.registry, []
         for link in list(registry.links.values()):
             try:
                 with registry.lock_of(link.key), torch.no_grad():
@@ -79,19 +79,21 @@ class Keeper:
                 except Exception:
                     logger.exception("Keeping the streams failed.")
                 if self.is_failing and not was_failing:
-                    cause = self._registry.outage or self._registry.write_failure
+                    cause = self.registry.outage or self.registry.write_failure
                     logger.error("%s Predictions go on; feedback is refused.", cause)
                 elif was_failing and not self.is_failing:
                     logger.info("The store works again.")
 
     def _renew(self) -> None:
-        registry = self._registry
+        registry = self.registry
         try:
-            if (token := self.store.ping()) != self._token or registry.outage:
+            token = self.store.ping()
+            if token != self._token or registry.outage:
                 # It may have come back empty, or behind. The next write of each stream will tell.
                 check_identity(registry.store, self._identity)
                 for link in list(registry.links.values()):
                     link.is_dirty = True
+            registry.read_shadows(restore_lost=token != self._token)
             self._token, registry.outage = token, None
         except StateError as error:
             registry.outage = error
@@ -101,7 +103,7 @@ class Keeper:
                 registry.store.renew(registry.holder)
 
     def _write_round(self) -> None:
-        registry, now = self._registry, time.monotonic()
+        registry, now = self.registry, time.monotonic()
         if registry.outage:
             return
         links = sorted(registry.links.values(), key=lambda link: link.bulk_checked_at)
@@ -126,15 +128,15 @@ class Keeper:
         registry.evict_down_to(int(_MEMORY_KEPT * (registry.memory_mb << 20)), IDLE_SECONDS)
 
     def _write(self, link: Link, *, bulk: bool) -> None:
-        with self._registry.try_lock(link) as locked:
+        with self.registry.try_lock(link) as locked:
             if locked:
                 self._reconnect(link)
                 link.stage(bulk=bulk)
                 if bulk:
                     self._bulk_at = link.bulk_checked_at = time.monotonic()
-        link.write(self.store, self._registry.holder)
+        link.write(self.store, self.registry.holder)
 
     def _reconnect(self, link: Link) -> None:
         if link.blocked and not isinstance(link.blocked, UnreadableError):
             with contextlib.suppress(LeaseHeldError):
-                self._registry.reconnect(link)
+                self.registry.reconnect(link)

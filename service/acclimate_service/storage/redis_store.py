@@ -3,7 +3,8 @@
 import contextlib
 import json
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import redis
@@ -29,6 +30,7 @@ _HOLDER = "acclimate:holder:"
 _IDENTITY = "acclimate:identity"
 _LOSSLESS = {"appendonly": "yes", "appendfsync": "always"}
 _COUNT = "acclimate:count"
+_SHADOWS = "acclimate:shadows"
 
 _ACQUIRE = """
 local record, prefix, holder, lease, tombstone = KEYS[1], unpack(ARGV)
@@ -84,6 +86,8 @@ class RedisStore(Store):
         try:
             self._redis: Any = redis.Redis.from_url(
                 address,
+                # In a URL, some of its characters would have to be escaped.
+                password=os.environ.get("ACCLIMATE_REDIS_PASSWORD") or None,
                 socket_timeout=_TIMEOUT_SECONDS,
                 socket_connect_timeout=_TIMEOUT_SECONDS,
                 # Once, for a connection that a restart of Redis has left dead.
@@ -151,15 +155,27 @@ class RedisStore(Store):
             raise _REFUSALS[version]
         return version
 
-    def summarise(self, key: StreamKey) -> str | None:
+    def list_names(self, owner: str) -> list[str]:
         with self._translate_errors():
-            found = self._redis.hget(_summaries(key.owner), key.name)
-        return found.decode() if found else None
+            return [name.decode() for name in self._redis.hkeys(_summaries(owner))]
 
-    def summarise_all(self, owner: str) -> dict[str, str]:
+    def read_summaries(self, owner: str, names: Sequence[str]) -> dict[str, str]:
         with self._translate_errors():
-            found = self._redis.hgetall(_summaries(owner))
-        return {name.decode(): summary.decode() for name, summary in found.items()}
+            found = self._redis.hmget(_summaries(owner), names) if names else []
+        return {name: each.decode() for name, each in zip(names, found, strict=True) if each}
+
+    def read_shadows(self) -> dict[str, bool]:
+        with self._translate_errors():
+            return {
+                owner.decode(): on == b"1" for owner, on in self._redis.hgetall(_SHADOWS).items()
+            }
+
+    def write_shadow(self, owner: str, shadow: bool | None) -> None:
+        with self._translate_errors():
+            if shadow is None:
+                self._redis.hdel(_SHADOWS, owner)
+            else:
+                self._redis.hset(_SHADOWS, owner, int(shadow))
 
     def count(self) -> int:
         with self._translate_errors():

@@ -1,10 +1,11 @@
 """The embedded store: one SQLite file in a folder."""
 
 import contextlib
+import json
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from acclimate.errors import StateError, first_line
@@ -26,6 +27,7 @@ PRAGMA journal_mode = WAL;
 PRAGMA journal_size_limit = 67108864;
 PRAGMA synchronous = FULL;
 CREATE TABLE IF NOT EXISTS identity (value TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS shadows (owner TEXT PRIMARY KEY, shadow INTEGER NOT NULL);
 CREATE TABLE IF NOT EXISTS holders (holder TEXT PRIMARY KEY, expires REAL NOT NULL);
 CREATE TABLE IF NOT EXISTS streams (
     id INTEGER PRIMARY KEY, owner TEXT NOT NULL, name TEXT NOT NULL, holder TEXT,
@@ -127,15 +129,28 @@ class SqliteStore(Store):
             )
             return int(version) + 1
 
-    def summarise(self, key: StreamKey) -> str | None:
+    def list_names(self, owner: str) -> list[str]:
         with self._transaction("DEFERRED") as database:
-            found = database.execute(f"SELECT summary FROM {_STREAM}", key).fetchone()
-            return found[0] if found else None
+            query = "SELECT name FROM streams WHERE owner = ? AND summary IS NOT NULL"
+            return [name for (name,) in database.execute(query, [owner])]
 
-    def summarise_all(self, owner: str) -> dict[str, str]:
+    def read_summaries(self, owner: str, names: Sequence[str]) -> dict[str, str]:
         with self._transaction("DEFERRED") as database:
-            query = "SELECT name, summary FROM streams WHERE owner = ? AND summary IS NOT NULL"
-            return dict(database.execute(query, [owner]))
+            query = (
+                "SELECT name, summary FROM streams WHERE owner = ? AND summary IS NOT NULL "
+                "AND name IN (SELECT value FROM json_each(?))"
+            )
+            return dict(database.execute(query, [owner, json.dumps(names)]))
+
+    def read_shadows(self) -> dict[str, bool]:
+        with self._transaction("DEFERRED") as database:
+            return {owner: bool(on) for owner, on in database.execute("SELECT * FROM shadows")}
+
+    def write_shadow(self, owner: str, shadow: bool | None) -> None:
+        with self._transaction() as database:
+            database.execute("DELETE FROM shadows WHERE owner = ?", [owner])
+            if shadow is not None:
+                database.execute("INSERT INTO shadows VALUES (?, ?)", [owner, shadow])
 
     def count(self) -> int:
         with self._transaction("DEFERRED") as database:

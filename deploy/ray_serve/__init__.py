@@ -1,0 +1,1 @@
+"""acclimate on Ray Serve: gateways that route by stream, and replicas that run the service."""

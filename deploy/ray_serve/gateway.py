@@ -1,0 +1,111 @@
+"""The front of the application: it checks a request, and takes it to its stream's replica."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.metrics_core import Metric
+from prometheus_client.parser import text_string_to_metric_families
+from ray.exceptions import RayActorError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from acclimate import AcclimateError, options
+from acclimate_service import paths
+from acclimate_service.access import Access, CheckAccess
+from acclimate_service.body_limit import LimitBody
+from acclimate_service.cli import read_environment
+from acclimate_service.errors import refuse
+from acclimate_service.open_inference.messages import InferRequest
+from deploy.ray_serve.messages import Call, Reply
+
+# Few, in case it is the request that kills replicas.
+_ATTEMPTS = 3
+_PROBE_SECONDS = 3
+
+
+class Gateway:
+    def __init__(self, replicas: Any) -> None:
+        settings = read_environment()
+        access = Access.decide(settings.server, loopback_only=False)
+        self._replicas = replicas
+        self._app = CheckAccess(LimitBody(self._forward, settings.limits), access)
+
+    async def __call__(self, request: Request) -> Any:
+        # Ray Serve sends whatever is a Response, and a Response is an ASGI application.
+        return _Deferred(self._app)
+
+    async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            response = await self._respond(request, Call.copy(scope, await request.body()))
+        except HTTPException as error:
+            response = refuse(scope, error.status_code, error.detail, error.headers)
+        await response(scope, receive, send)
+
+    async def _respond(self, request: Request, call: Call) -> Response:
+        path, replicas = request.scope["path"], self._replicas
+        if path == paths.METRICS:
+            return await self._gather_metrics(call)
+        if not paths.is_public(path):
+            stream = await _find_stream(request)
+            replicas = replicas.options(session_id=json.dumps([request.scope["owner"], stream]))
+        for _ in range(_ATTEMPTS):
+            # Each request can be made twice: an image is stored once, and a change says its result.
+            with contextlib.suppress(RayActorError, TimeoutError):
+                async with asyncio.timeout(
+                    _PROBE_SECONDS / _ATTEMPTS if path in paths.PROBES else None
+                ):
+                    reply: Reply = await replicas.answer.remote(call)
+                return reply.to_response()
+        raise HTTPException(503, "No replica has answered.")
+
+    async def _gather_metrics(self, call: Call) -> Response:
+        try:
+            asking = self._replicas.broadcast("read_metrics", call)
+            results = await asking.results_async(timeout_s=_PROBE_SECONDS, return_exceptions=True)
+        except TimeoutError:
+            raise HTTPException(503, "Not every replica has answered.") from None
+        merged = _Merged(each for each in results if isinstance(each, tuple))
+        return Response(generate_latest(merged), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def _find_stream(request: Request) -> str:
+    path: str = request.scope["path"]
+    if path.startswith("/streams/"):
+        return path.removeprefix("/streams/")
+    if paths.is_infer(path):
+        # If it cannot be read, any replica will say why.
+        with contextlib.suppress(AcclimateError, HTTPException):
+            body = await request.body()
+            return (await asyncio.to_thread(InferRequest.parse, request.headers, body))[0].stream
+    return request.query_params.get("stream", options.STREAM)
+
+
+class _Deferred(Response):
+    def __init__(self, app: CheckAccess) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+
+class _Merged:
+    """Every replica's metrics, told apart by the label `replica`."""
+
+    def __init__(self, texts: Iterable[tuple[str, str]]) -> None:
+        self._families: dict[str, Metric] = {}
+        for replica, text in texts:
+            for family in text_string_to_metric_families(text):
+                for sample in family.samples:
+                    sample.labels["replica"] = replica
+                if (first := self._families.setdefault(family.name, family)) is not family:
+                    first.samples += family.samples
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families.values()

@@ -1,0 +1,62 @@
+"""One replica: the same application as `acclimate serve`, reached through Ray."""
+
+import asyncio
+import contextlib
+
+from ray import serve
+
+from acclimate import SettingError, StateError
+from acclimate_service.access import Access
+from acclimate_service.cli import read_environment
+from acclimate_service.logs import log_as_json
+from deploy.ray_serve.messages import Call, Reply
+
+Key = tuple[str, str]
+
+
+class Replica:
+    def __init__(self) -> None:
+        self._stack = contextlib.ExitStack()
+        settings = read_environment()
+        if not (settings.server.state or "").startswith(("redis://", "rediss://")):
+            raise SettingError("Replicas share their streams: set ACCLIMATE_STATE to a Redis URL.")
+        access = Access.decide(settings.server, loopback_only=False)
+        log_as_json(settings.server.log_level)
+        # Imported here, so that gateways never load torch.
+        from acclimate_service.assembly import assemble
+
+        self._service = self._stack.enter_context(assemble(settings, access))
+        assert self._service.keeper
+        self._registry = self._service.keeper.registry
+        self._registry.ask_holder = self._ask_for
+        context = serve.get_replica_context()
+        self._name = context.replica_id.unique_id
+        self._everyone = serve.get_deployment_handle(context.deployment, context.app_name)
+
+    async def answer(self, call: Call) -> Reply:
+        return await call.put_to(self._service.app)
+
+    async def read_metrics(self, call: Call) -> tuple[str, str]:
+        return self._name, (await self.answer(call)).body.decode()
+
+    async def hand_over(self, key: Key, asker: str) -> None:
+        from acclimate.registry import StreamKey
+
+        # Not in a lane: all of them could be waiting for streams from the asker.
+        if asker != self._name:
+            with contextlib.suppress(StateError):
+                await asyncio.to_thread(self._registry.hand_over, StreamKey(*key))
+
+    async def check_health(self) -> None:
+        if not self._service.pipeline.healthy:
+            raise RuntimeError("The models fail on every input.")
+
+    def __del__(self) -> None:
+        """Ray Serve calls it once the replica has drained."""
+        self._stack.close()
+
+    def _ask_for(self, key: Key) -> None:
+        # A holder that has died cannot answer, and its lease runs out instead.
+        with contextlib.suppress(TimeoutError):
+            asking = self._everyone.broadcast("hand_over", key, self._name)
+            asking.results(timeout_s=1, return_exceptions=True)

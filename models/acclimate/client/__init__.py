@@ -1,0 +1,117 @@
+"""Clients of a running server. Neither loads torch."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+import httpx
+
+from acclimate.client.calls import Calls, ClientOptions
+from acclimate.client.exchange import Flow, advance
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Idle connections are dropped before the server's five seconds, so that none closes under a
+# request. Their number is the caller's business.
+_POOL = httpx.Limits(max_connections=None, keepalive_expiry=2)
+
+
+def _blocking(
+    call: Callable[Concatenate[Calls, P], Flow[T]],
+) -> Callable[Concatenate["Client", P], T]:
+    @wraps(call)
+    def method(client: "Client", /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        flow = call(client._calls, *arguments, **keywords)
+        step = advance(flow, None)
+        while not isinstance(step, StopIteration):
+            if isinstance(step, float):
+                time.sleep(step)
+                step = advance(flow, None)
+            else:
+                with client._calls.translate_errors():
+                    step = advance(flow, client._http.send(step))
+        result: T = step.value
+        return result
+
+    return method
+
+
+def _awaited(
+    call: Callable[Concatenate[Calls, P], Flow[T]],
+) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
+    @wraps(call)
+    async def method(client: "AsyncClient", /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        flow, response = call(client._calls, *arguments, **keywords), None
+        # In a thread, since a step may read files and encode pictures.
+        while not isinstance(
+            step := await asyncio.to_thread(advance, flow, response), StopIteration
+        ):
+            if isinstance(step, float):
+                await asyncio.sleep(step)
+                response = None
+            else:
+                with client._calls.translate_errors():
+                    response = await client._http.send(step)
+        result: T = step.value
+        return result
+
+    return method
+
+
+class Client:
+    """Talks to the server at `url`. Threads may share one."""
+
+    def __init__(self, url: str | None = None, **options: Unpack[ClientOptions]) -> None:
+        self._calls = Calls(url, **options)
+        self._http = httpx.Client(limits=_POOL, timeout=self._calls.timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    predict = _blocking(Calls.predict)
+    feedback = _blocking(Calls.feedback)
+    suggest = _blocking(Calls.suggest)
+    streams = _blocking(Calls.streams)
+    describe = _blocking(Calls.describe)
+    history = _blocking(Calls.history)
+    configure = _blocking(Calls.configure)
+    forget = _blocking(Calls.forget)
+    set_shadow = _blocking(Calls.set_shadow)
+    model = _blocking(Calls.model)
+
+
+class AsyncClient:
+    """`Client`, for asyncio."""
+
+    def __init__(self, url: str | None = None, **options: Unpack[ClientOptions]) -> None:
+        self._calls = Calls(url, **options)
+        self._http = httpx.AsyncClient(limits=_POOL, timeout=self._calls.timeout)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    predict = _awaited(Calls.predict)
+    feedback = _awaited(Calls.feedback)
+    suggest = _awaited(Calls.suggest)
+    streams = _awaited(Calls.streams)
+    describe = _awaited(Calls.describe)
+    history = _awaited(Calls.history)
+    configure = _awaited(Calls.configure)
+    forget = _awaited(Calls.forget)
+    set_shadow = _awaited(Calls.set_shadow)
+    model = _awaited(Calls.model)

@@ -1,0 +1,176 @@
+"""Each call of the HTTP API, written once for both clients."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+from urllib.parse import quote
+
+import httpx
+
+from acclimate import options
+from acclimate.client.exchange import Flow, exchange, parse
+from acclimate.descriptions import ModelInfo, Moment, StreamInfo
+from acclimate.errors import BadImagesError, ImageError, RequestError, SettingError, first_line
+from acclimate.images import ImageInput, as_batch, encode_image
+from acclimate.predictions import Prediction
+
+_BYTES_A_REQUEST = 32 << 20
+
+
+class ClientOptions(TypedDict, total=False):
+    api_key: str | None
+    timeout: float
+    retry_seconds: float
+    batch_size: int
+
+
+class Calls:
+    def __init__(
+        self,
+        url: str | None,
+        *,
+        api_key: str | None = None,
+        timeout: float = 300,
+        retry_seconds: float = 60,
+        batch_size: int = 64,
+    ) -> None:
+        self._url = _check_url(url or os.environ.get("ACCLIMATE_URL") or options.URL)
+        key = (api_key or os.environ.get("ACCLIMATE_API_KEY", "")).strip()
+        if not key.isprintable():
+            raise SettingError("The API key holds a line break or another unprintable character.")
+        self._headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
+        self.timeout = timeout
+        self._retry_seconds = retry_seconds
+        self._batch_size = options.check_count("batch_size", batch_size)
+
+    def predict(
+        self,
+        images: ImageInput | Iterable[ImageInput],
+        *,
+        stream: str = options.STREAM,
+        top_k: int = options.TOP_K,
+        explain: bool = False,
+    ) -> Flow[list[Prediction]]:
+        """Sends any number of images, in order, as one request after another.
+
+        The first request with an unreadable image raises; those before it have been answered.
+        """
+        query, predictions = {"stream": stream, "top_k": top_k, "explain": explain}, []
+        for part in self._split(as_batch(images)):
+            try:
+                predictions += yield from self._predict_part(part, query)
+            except BadImagesError as error:
+                reasons = {len(predictions) + at: why for at, why in error.reasons.items()}
+                raise BadImagesError(reasons, predictions) from None
+        return predictions
+
+    def feedback(
+        self, labels: Mapping[str, str | int | None], *, stream: str = options.STREAM
+    ) -> Flow[StreamInfo]:
+        """Pins true labels, by prediction id: all of them, or none. None withdraws a label."""
+        body = {"labels": [{"id": id_, "label": label} for id_, label in labels.items()]}
+        reply = yield from self._send("POST", "/feedback", params={"stream": stream}, json=body)
+        return parse(reply, StreamInfo)
+
+    def suggest(
+        self, count: int = options.SUGGESTIONS, *, stream: str = options.STREAM
+    ) -> Flow[list[str]]:
+        """The ids that are most worth labelling, best first."""
+        query = {"stream": stream, "count": count}
+        reply = yield from self._send("GET", "/feedback/suggestions", params=query)
+        return parse(reply, list[str], "ids")
+
+    def streams(self) -> Flow[list[StreamInfo]]:
+        return parse((yield from self._send("GET", "/streams")), list[StreamInfo], "streams")
+
+    def describe(self, stream: str = options.STREAM) -> Flow[StreamInfo]:
+        return parse((yield from self._send("GET", _locate(stream))), StreamInfo)
+
+    def history(self, stream: str = options.STREAM) -> Flow[list[Moment]]:
+        """The stream's signals over time, oldest first."""
+        reply = yield from self._send("GET", "/history", params={"stream": stream})
+        return parse(reply, list[Moment], "history")
+
+    def configure(
+        self,
+        stream: str = options.STREAM,
+        *,
+        method: str | None = None,
+        learner: str | None = None,
+        guard: bool | None = None,
+        step_images: int | None = None,
+        learning_rate: float | None = None,
+        shadow: bool | Literal["default"] | None = None,
+    ) -> Flow[StreamInfo]:
+        """Creates the stream if it is new, and changes the given settings. Keeps the bank."""
+        body = {"method": method, "learner": learner, "guard": guard, "shadow": shadow}
+        numbers = {"step_images": step_images, "learning_rate": learning_rate}
+        reply = yield from self._send("PUT", _locate(stream), json=body | numbers)
+        return parse(reply, StreamInfo)
+
+    def forget(self, stream: str = options.STREAM) -> Flow[None]:
+        yield from self._send("DELETE", _locate(stream))
+
+    def set_shadow(self, shadow: bool) -> Flow[None]:
+        """For every stream that has no such setting of its own."""
+        yield from self._send("PUT", "/settings", json={"shadow": shadow})
+
+    def model(self) -> Flow[ModelInfo]:
+        return parse((yield from self._send("GET", "/model")), ModelInfo)
+
+    @contextlib.contextmanager
+    def translate_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.HTTPError as error:
+            shown = httpx.URL(self._url).copy_with(userinfo=b"")
+            raise RequestError(f"No reply from {shown} ({first_line(error)}).") from error
+
+    def _send(self, method: str, path: str, **content: Any) -> Flow[httpx.Response]:
+        request = httpx.Request(method, self._url + path, headers=self._headers, **content)
+        # As one piece: a multipart stream would be sent in hundreds.
+        request.read()
+        return (yield from exchange(request, self._retry_seconds))
+
+    def _predict_part(
+        self, part: Sequence[bytes | ImageError], query: Mapping[str, Any]
+    ) -> Flow[list[Prediction]]:
+        if unread := {
+            at: str(each) for at, each in enumerate(part) if isinstance(each, ImageError)
+        }:
+            raise BadImagesError(unread)
+        files = [("images", (str(at), content)) for at, content in enumerate(part)]
+        reply = yield from self._send("POST", "/predict", params=query, files=files)
+        return parse(reply, list[Prediction], "predictions")
+
+    def _split(self, images: Iterable[ImageInput]) -> Iterator[list[bytes | ImageError]]:
+        part: list[bytes | ImageError] = []
+        size = 0
+        for image in images:
+            try:
+                part.append(content := encode_image(image))
+                size += len(content)
+            except ImageError as error:
+                part.append(error)
+            if len(part) == self._batch_size or size >= _BYTES_A_REQUEST:
+                yield part
+                part, size = [], 0
+        if part:
+            yield part
+
+
+def _check_url(given: str) -> str:
+    url = given.strip().rstrip("/").removesuffix("/predict")
+    try:
+        parsed = httpx.URL(url if "://" in url else f"http://{url}")
+    except httpx.InvalidURL:
+        parsed = None
+    if not (parsed and parsed.host) or (parsed.port or 0) > 65535:
+        raise SettingError(f"{given} is not a URL: write it as http://host:8000.")
+    return str(parsed)
+
+
+def _locate(stream: str) -> str:
+    # Dots too, or a stream named ".." would be read as a step up.
+    return "/streams/" + quote(stream, safe="").replace(".", "%2E")

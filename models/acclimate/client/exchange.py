@@ -1,0 +1,63 @@
+"""One request and its reply, with no input or output of its own, so that both clients share it."""
+
+import random
+import time
+from collections.abc import Generator
+from functools import cache
+from typing import Any, TypeAlias, TypeVar
+
+import httpx
+from pydantic import TypeAdapter, ValidationError
+
+from acclimate.errors import BadImagesError, RequestError, UnknownStreamError
+
+T = TypeVar("T")
+Flow: TypeAlias = Generator[httpx.Request | float, Any, T]
+"""Yields a request, to be sent its response, or the seconds to wait."""
+
+_TRY_AGAIN = (httpx.codes.TOO_MANY_REQUESTS, httpx.codes.SERVICE_UNAVAILABLE)
+_find_parser = cache(TypeAdapter[Any])
+
+
+def advance(
+    flow: Flow[T], response: httpx.Response | None
+) -> httpx.Request | float | StopIteration:
+    """The end is returned, not raised, since a future cannot carry it."""
+    try:
+        return flow.send(response)
+    except StopIteration as end:
+        return end
+
+
+def exchange(request: httpx.Request, retry_seconds: float) -> Flow[httpx.Response]:
+    """Returns a success, or raises what the server refused with."""
+    deadline = time.monotonic() + retry_seconds
+    while True:
+        response: httpx.Response = yield request
+        if response.is_success:
+            return response
+        asked = response.headers.get("retry-after", "")
+        # Never sooner than asked, and not all clients at once.
+        wait = (int(asked) if asked.isdecimal() else 1) + random.uniform(0, 0.25)
+        if response.status_code not in _TRY_AGAIN or time.monotonic() + wait > deadline:
+            raise _explain(response)
+        yield wait
+
+
+def parse(response: httpx.Response, kind: type[T], field: str | None = None) -> T:
+    try:
+        reply = response.json()
+        parsed: T = _find_parser(kind).validate_python(reply[field] if field else reply)  # type: ignore[arg-type]
+    except (ValidationError, ValueError, KeyError, TypeError):
+        raise RequestError("not acclimate's reply", response.status_code) from None
+    return parsed
+
+
+def _explain(response: httpx.Response) -> Exception:
+    problem = parse(response, dict[str, Any])
+    if problem.get("images"):
+        return BadImagesError({bad["index"]: bad["reason"] for bad in problem["images"]})
+    detail = str(problem.get("detail"))
+    if response.status_code == httpx.codes.NOT_FOUND and "stream" in detail:
+        return UnknownStreamError(detail)
+    return RequestError(detail, response.status_code)

@@ -1,0 +1,30 @@
+"""ONNX Runtime, for a source model that is an ONNX file. The file sets the precision."""
+
+from collections.abc import Callable
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from acclimate.engines import Engine, join_passes
+from acclimate.engines.cores import CORES_A_PASS, share_workers
+from acclimate.loading import Model
+from acclimate.loading.onnx_models import OnnxGraph
+
+
+class OnnxEngine(Engine):
+    def __init__(self, model: Model, device: torch.device, precision: str) -> None:
+        super().__init__(model, device, "its own precision")
+        provider = cast(OnnxGraph, model.network.model).open(device, CORES_A_PASS)
+        self.runtime = f"ONNX Runtime, {provider.removesuffix('ExecutionProvider')}"
+        self._on_cpu = provider.startswith("CPU")
+        self._device = device
+        self._network = torch.nn.Sequential(model.preprocessing.normaliser(), model.network)
+
+    def start(self, crops: Tensor) -> Callable[[], list[Tensor]]:
+        # Image by image, since dynamic quantisation would make a result depend on its batch.
+        parts = crops.cpu().split(1 if self._on_cpu else len(crops))
+        passes = [share_workers().submit(self._network, part) for part in parts]
+        return lambda: [
+            output.to(self._device) for output in join_passes([each.result() for each in passes])
+        ]

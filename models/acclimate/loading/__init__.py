@@ -1,0 +1,151 @@
+"""Loads the source model and the generic extractors, with their preprocessing and class names."""
+
+import copy
+import hashlib
+import importlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from acclimate.errors import ModelError, first_line
+from acclimate.labels import Labels
+from acclimate.loading import timm_models
+from acclimate.loading.found import Found, Origin, read_config
+from acclimate.networks import Backbone, Classifier, PlainClassifier
+from acclimate.preprocessing import Preprocessing
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_DINOV2_SIZE = (224, 224)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    network: nn.Module
+    preprocessing: Preprocessing
+    origin: Origin
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Follows from the weights and the preprocessing, whatever name or file they came in."""
+        digest = hashlib.sha256(json.dumps(astuple(self.preprocessing)).encode())
+        for _, tensor in sorted(self.network.state_dict().items()):
+            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class SourceModel(Model):
+    network: Classifier
+    labels: Labels
+    width: int
+    """Of the features that the head takes."""
+
+
+def load_source(
+    model: PathLike | nn.Module,
+    *,
+    checkpoint: PathLike | None = None,
+    labels: PathLike | Sequence[str] | None = None,
+    preprocessing: Preprocessing | Mapping[str, Any] | None = None,
+) -> SourceModel:
+    """A mapping as `preprocessing` changes only those fields of the model's own."""
+    name = type(model).__name__ if isinstance(model, nn.Module) else os.fspath(model)
+    found = _adopt(model, checkpoint) if isinstance(model, nn.Module) else _find(name, checkpoint)
+    if not isinstance(preprocessing, Preprocessing):
+        preprocessing = found.settle_preprocessing(name, preprocessing or {})
+    class_count, width = _probe_classifier(name, found.network.eval(), preprocessing)
+
+    if labels is None:
+        names = found.labels or Labels([str(index) for index in range(class_count)])
+    elif isinstance(labels, str | os.PathLike):
+        names = Labels.read(labels)
+    else:
+        names = Labels([str(label) for label in labels])
+    if len(names) != class_count:
+        raise ModelError(
+            f"{name} has {class_count} classes but {len(names)} labels were given: "
+            "give one name for each class, in the order of the model's outputs."
+        )
+    return SourceModel(name, found.network, preprocessing, found.origin, names, width)
+
+
+def load_generics(models: PathLike | Sequence[PathLike]) -> list[Model]:
+    return list(map(load_generic, [models] if isinstance(models, str | os.PathLike) else models))
+
+
+def load_generic(model: PathLike) -> Model:
+    name = os.fspath(model)
+    module = timm_models.create(name, pretrained=True)
+    module.reset_classifier(0)
+    preprocessing = timm_models.read_preprocessing(module)
+    if "dinov2" in module.pretrained_cfg.get("architecture", name):
+        # Its native 518 px cost seven times as much.
+        module.set_input_size(img_size=_DINOV2_SIZE)
+        preprocessing = replace(preprocessing, size=_DINOV2_SIZE)
+    return Model(name, Backbone(module).eval(), preprocessing, "timm")
+
+
+def _adopt(given: nn.Module, checkpoint: PathLike | None) -> Found:
+    if checkpoint:
+        raise ModelError("A checkpoint goes with an architecture's name, not with a module.")
+    # Engines cast and move weights, and the caller's module must stay as it is.
+    module = copy.deepcopy(given).cpu().float()
+    if hasattr(module, "pretrained_cfg") and hasattr(module, "forward_head"):
+        return timm_models.describe(type(module).__name__, module)
+    return Found("module", PlainClassifier(module), Preprocessing())
+
+
+def _find(name: str, checkpoint: PathLike | None) -> Found:
+    if checkpoint:
+        return timm_models.load_checkpoint(name, Path(checkpoint))
+    path = Path(name).expanduser()
+    if path.suffix.lower() == ".onnx":
+        return _load_with_extra("onnx", path)
+    if "model_type" in read_config(name):
+        return _load_with_extra("transformers", str(path) if path.is_dir() else name)
+    return timm_models.describe(name, timm_models.create(name, pretrained=True))
+
+
+def _load_with_extra(extra: str, model: PathLike) -> Found:
+    try:
+        found: Found = importlib.import_module(f"acclimate.loading.{extra}_models").load(model)
+    except ModuleNotFoundError as error:
+        needed = "transformers" if error.name == "transformers" else extra
+        raise ModelError(
+            f"{model} needs {error.name}: in the clone, run `pip install '.[{needed}]'`."
+        ) from error
+    return found
+
+
+def _probe_classifier(
+    name: str, network: nn.Module, preprocessing: Preprocessing
+) -> tuple[int, int]:
+    """Counts the model's classes and features, and fails now if it cannot take its input."""
+    shape = (2, len(preprocessing.mean), *preprocessing.size)
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    try:
+        with torch.no_grad():
+            outputs, features = network(noise)
+    except ModelError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no other base.
+        raise ModelError(
+            f"{name} fails on a batch of shape {shape} ({first_line(error)}): "
+            "give the preprocessing that it was trained with."
+        ) from error
+    if outputs.shape[1] < 2:
+        raise ModelError(f"{name} has a single output: give a model with one logit a class.")
+    if isinstance(network, PlainClassifier):
+        # Loosely, since the model may be in half precision.
+        sums_to_one = torch.allclose(outputs.sum(1), torch.ones(2), atol=0.01)
+        network.ends_in_softmax = sums_to_one and bool((outputs >= 0).all())
+    return outputs.shape[1], features.shape[1]

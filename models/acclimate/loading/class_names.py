@@ -1,0 +1,40 @@
+"""Class names from a model's config, with ImageNet's other names where they apply."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from timm.data import ImageNetInfo, infer_imagenet_subset
+
+from acclimate.labels import Labels
+
+
+def read_timm_labels(config: Mapping[str, Any], classes: int) -> Labels | None:
+    names = config.get("label_names")
+    if names and len(names) == classes:
+        descriptions = config.get("label_descriptions")
+        if isinstance(descriptions, dict):
+            return Labels(names, [[descriptions.get(name, name)] for name in names])
+        return Labels(names)
+    return _find_imagenet(classes)
+
+
+def read_transformers_labels(id2label: Mapping[Any, str]) -> Labels:
+    names = [id2label[key] for key in sorted(id2label, key=int)]
+    if imagenet := _find_imagenet(len(names)):
+        pairs = list(zip(names, imagenet.names, imagenet.aliases, strict=True))
+        # Copies of the list differ in a few spellings.
+        if sum(name.split(",")[0] == short for name, short, _ in pairs) > 0.9 * len(names):
+            return Labels(names, [[short, *others] for _, short, others in pairs])
+    return Labels(names)
+
+
+def _find_imagenet(classes: int) -> Labels | None:
+    subset = infer_imagenet_subset({"num_classes": classes})
+    if not subset:
+        return None
+    imagenet = ImageNetInfo(subset)
+    described = {id_: imagenet.label_name_to_description(id_) for id_ in imagenet.label_names()}
+    return Labels(
+        [words.split(", ")[0] for words in described.values()],
+        [[id_, words, *words.split(", ")[1:]] for id_, words in described.items()],
+    )

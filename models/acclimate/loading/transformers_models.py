@@ -1,0 +1,104 @@
+"""Hugging Face transformers image classifiers, with their own image processors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor, nn
+
+from acclimate.errors import ModelError, SettingError, first_line
+from acclimate.loading.class_names import read_transformers_labels
+from acclimate.loading.found import Found
+from acclimate.networks import PlainClassifier
+from acclimate.preprocessing import Preprocessing, trim_sliver
+
+
+def load(name: str) -> Found:
+    transformers.logging.disable_progress_bar()
+    try:
+        model, report = transformers.AutoModelForImageClassification.from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as error:  # It passes on whatever the hub, the disk or torch raised.
+        raise ModelError(
+            f"Cannot load {name} as a transformers image classifier ({first_line(error)})."
+        ) from error
+    # transformers would fill the gaps with random numbers.
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(
+            f"{name} has no weights for {missing[0]}: choose a trained classifier as the model."
+        )
+    labels = read_transformers_labels(model.config.id2label)
+    return Found("transformers", PlainClassifier(_Logits(model)), load_processor(name), labels)
+
+
+def load_processor(name: str) -> Preprocessing:
+    try:
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise ModelError(
+            f"Cannot load the image processor of {name} ({first_line(error)}): "
+            "save it beside the model, with its save_pretrained."
+        ) from error
+    return _Processed.wrap(name, processor)
+
+
+class _Logits(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.model(pixel_values=images).logits
+        return logits
+
+
+def _process(processor: Any, image: Image.Image) -> Tensor:
+    pixels: Tensor = processor(image, return_tensors="pt")["pixel_values"][0]
+    return pixels
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Processed(Preprocessing):
+    """Processors differ in many ways. Each is run whole, and its last, linear step is undone."""
+
+    geometry: str
+    """The processor's settings that the other fields do not hold, for the fingerprint."""
+
+    @classmethod
+    def wrap(cls, name: str, processor: Any) -> Self:
+        black = _process(processor, Image.new("RGB", (300, 200), "black"))
+        white = _process(processor, Image.new("RGB", (200, 300), "white"))
+        if black.shape != white.shape:
+            raise ModelError(f"The image processor of {name} gives no fixed size: set one in it.")
+        middle = slice(None), black.shape[1] // 2, black.shape[2] // 2
+        low, high = black[middle].double(), white[middle].double()
+        settings = processor.to_dict()
+        made = cls(
+            size=(black.shape[1], black.shape[2]),
+            mean=tuple((-low / (high - low)).round(decimals=6).tolist()),
+            std=tuple((1 / (high - low)).round(decimals=6).tolist()),
+            crop_mode="processor",
+            geometry=" ".join(
+                str(value if not isinstance(value, Mapping) else sorted(value.items()))
+                for value in map(settings.get, ("size", "crop_size", "crop_pct", "resample"))
+            ),
+        )
+        vars(made)["_processor"] = processor
+        return made
+
+    def crop(self, image: Image.Image) -> Tensor:
+        mean, std = (torch.tensor(each)[:, None, None] for each in (self.mean, self.std))
+        pixels = _process(vars(self)["_processor"], trim_sliver(image))
+        return (255 * (pixels * std + mean)).round().clamp(0, 255).byte()
+
+    def change(self, fields: Mapping[str, Any]) -> Self:
+        if fields:
+            raise SettingError(
+                "This model is prepared by its own preprocessor_config.json: "
+                "change that file, and give no preprocessing."
+            )
+        return self

@@ -1,0 +1,87 @@
+"""What a stream can tell of itself with no labels. docs/signals.md explains each signal."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from acclimate.bank import Bank
+from acclimate.descriptions import Drift, Moment, Signals
+from acclimate.signals.drift import DriftWatch
+from acclimate.signals.recent_answers import RecentAnswers
+
+_IMAGES_A_LOOK = 32
+_CHANGE_POINTS_SHOWN = 10
+_MOMENTS_KEPT = 256
+_BYTES_A_MOMENT = 256
+
+
+class Monitor:
+    """Looks at a stream's bank now and then. `signals` can be read without the stream's lock."""
+
+    def __init__(self, bank: Bank, class_names: Sequence[str]) -> None:
+        self.signals: Signals | None = None
+        self.history: list[Moment] = []
+        self.changes = 0
+        self.looked_at = 0
+        """The stream's count of images at the last look."""
+        self._bank = bank
+        self._class_names = class_names
+        self._watch = DriftWatch(bank)
+        self._change_points: list[int] = []
+
+    def update(self, images: int, method: str) -> None:
+        # A young stream's figures move fast, and cost little.
+        if images - self.looked_at < min(_IMAGES_A_LOOK, images / 8):
+            return
+        self.looked_at = images
+        if self._watch.check():
+            self.changes += 1
+            self._change_points = [*self._change_points, images][-_CHANGE_POINTS_SHOWN:]
+        self._record(self._summarise(method))
+
+    def count_bytes(self) -> int:
+        return _BYTES_A_MOMENT * len(self.history)
+
+    def save(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        watch, tensors = self._watch.save()
+        notes = {
+            "looked_at": self.looked_at,
+            "changes": self.changes,
+            "change_points": self._change_points,
+            "history": [list(vars(moment).values()) for moment in self.history],
+            "watch": watch,
+        }
+        return notes, tensors
+
+    def load(self, notes: dict[str, Any], tensors: dict[str, Tensor], method: str) -> None:
+        self.looked_at, self.changes = notes["looked_at"], notes["changes"]
+        self._change_points = notes["change_points"]
+        self.history = [Moment(*values) for values in notes["history"]]
+        self._watch.load(notes["watch"], tensors)
+        self._summarise(method)
+
+    def _summarise(self, method: str) -> Signals:
+        recent = RecentAnswers(self._bank, self._class_names)
+        self.signals = Signals(
+            window=len(recent),
+            drift=Drift(round(self._watch.measure(), 4), self.changes, self._change_points),
+            estimated_accuracy=recent.estimate_accuracy(method),
+            changed_share=recent.measure_changed_share(),
+            class_mix=recent.list_class_mix(),
+            commonest_changes=recent.list_commonest_changes(),
+        )
+        return self.signals
+
+    def _record(self, signals: Signals) -> None:
+        estimated = signals.estimated_accuracy
+        moment = Moment(
+            images=self.looked_at,
+            time=round(time.time(), 1),
+            drift=signals.drift.distance,
+            changed_share=signals.changed_share,
+            source_accuracy=estimated.source.accuracy if estimated else None,
+            adapted_accuracy=estimated.adapted.accuracy if estimated else None,
+        )
+        self.history = [*self.history[1 - _MOMENTS_KEPT :], moment]

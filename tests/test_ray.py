@@ -1,0 +1,69 @@
+"""The Ray Serve application, on a real cluster of two replicas with a real Redis."""
+
+import base64
+
+import httpx
+import pytest
+
+from benchmarks.faults.cluster import running_cluster
+from benchmarks.faults.failover import BATCH_SIZE, play, spread_streams
+from benchmarks.harness import RedisServer
+from tests.helpers import files, picture, pictures, saved
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny, tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis")) as redis:
+        settings = {"state": redis.address, "precision": "fp32", "log_level": "warning"}
+        with running_cluster(tiny | settings | {"max_body_mb": 2}) as running:
+            yield running
+
+
+def teach(cluster, stream):
+    (prediction,) = cluster.post(f"/predict?stream={stream}", files=files(999)).json()[
+        "predictions"
+    ]
+    labels = {"labels": [{"id": prediction["id"], "label": "dog"}]}
+    assert cluster.post(f"/feedback?stream={stream}", json=labels).json()["labels"] == 1
+
+
+def test_it_is_the_same_api_and_every_route_finds_the_streams_replica(cluster, adapter):
+    expected = [each.confidence for each in adapter.predict(pictures(1, 2))]
+    for name in spread_streams(cluster, "api", 1):
+        held = cluster.count_streams()
+        reply = cluster.post("/predict", params={"stream": name}, files=files(1, 2)).json()
+        assert [each["confidence"] for each in reply["predictions"]] == pytest.approx(expected)
+        data = [base64.b64encode(saved(picture(3))).decode()]
+        tensor = {"name": "images", "datatype": "BYTES", "shape": [1], "data": data}
+        body = {"parameters": {"sequence_id": name}, "inputs": [tensor]}
+        assert cluster.post("/v2/models/acclimate/infer", json=body).is_success
+        assert cluster.count_streams() == held
+        assert cluster.get(f"/streams/{name}").json()["bank_size"] == 3
+    assert "<title>" in cluster.get("/").text
+    assert httpx.get(f"{cluster.base_url}/health/ready").is_success
+    assert httpx.get(f"{cluster.base_url}/streams").status_code == 401
+    assert cluster.post("/predict", content=bytes(3 << 20)).status_code == 413
+    assert "error" in cluster.post("/v2/models/acclimate/infer", content=b"{").json()
+
+
+def test_streams_carry_on_when_a_replica_dies_and_when_the_count_changes(cluster):
+    streams = spread_streams(cluster, "fault", 3)
+    for stream in streams:
+        teach(cluster, stream)
+    images = [saved(picture(seed)) for seed in range(12 * BATCH_SIZE)]
+    run = play(cluster, streams, images, kill=True)
+    assert (run.failed, len(run.answers)) == (0, len(streams) * len(images))
+
+    def post_to_all(seed):
+        """The new replica's streams are still held by the old one, which must hand them over."""
+        for stream in streams:
+            teach(cluster, stream)
+            cluster.post(f"/predict?stream={stream}", files=files(seed)).raise_for_status()
+        return [cluster.get(f"/streams/{stream}").json() for stream in streams]
+
+    assert [cluster.get(f"/streams/{stream}").json()["labels"] for stream in streams] == [1] * 6
+    sizes = [each["bank_size"] for each in post_to_all(1000)]
+    assert min(sizes) > len(images) / 2
+    for step, replicas in enumerate((1, 2), 1):
+        cluster.scale(replicas)
+        assert [each["bank_size"] - step for each in post_to_all(1000 + step)] == sizes
