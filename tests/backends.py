@@ -17,7 +17,7 @@ class Folder:
     @contextmanager
     def broken(self):
         """It can be read but not written, as on a full disk."""
-        tables = ("holders", "streams", "parts")
+        tables = ("holders", "streams", "parts", "shadows")
         with closing(sqlite3.connect(f"{self.address}/streams.sqlite")) as database:
             for table in tables:
                 database.execute(

@@ -7,7 +7,7 @@ from hypothesis import settings
 import acclimate
 from benchmarks.harness import RedisServer, save_random_model, serving
 from tests.backends import Folder
-from tests.helpers import CLASSES, picture
+from tests.helpers import CLASSES, picture, skip_outside_ci
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -34,7 +34,7 @@ def assets():
     """Real images and source models, laid out as docs/benchmarks.md describes."""
     folder = Path(os.environ.get("ACCLIMATE_ASSETS", Path(__file__).parents[2] / "shared"))
     if not (folder / "data").is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no real images in {folder}/data")
+        skip_outside_ci(f"no real images in {folder}/data")
     return folder
 
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import struct
 import subprocess
 import zlib
@@ -85,6 +86,15 @@ def run(*arguments, env=None):
         env=os.environ | (env or {}),
         timeout=600,
     )
+
+
+def find_program(name):
+    """Where it is missing the test skips, except in CI."""
+    return shutil.which(name) or skip_outside_ci(f"needs {name} on PATH")
+
+
+def skip_outside_ci(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def toy_module(classes=5):

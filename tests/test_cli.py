@@ -9,7 +9,9 @@ from benchmarks.harness import serving
 from tests.helpers import files, run
 
 
-@pytest.mark.parametrize("command", [[], ["serve"], ["replay"], ["adapt"]])
+@pytest.mark.parametrize(
+    "command", [[], ["serve"], ["replay"], ["adapt"], ["predict"], ["download"]]
+)
 def test_help_does_not_import_torch(command):
     result = run(*command, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert "Usage: acclimate" in result.stdout
@@ -51,3 +53,4 @@ def test_the_wheel_serves_from_outside_the_checkout(tmp_path, tiny_flags, monkey
     )
     with serving(*tiny_flags, program=[tmp_path / "bin" / "acclimate"]) as client:
         assert len(client.post("/predict", files=files(1)).json()["predictions"]) == 1
+        assert client.get("/assets/main.js").is_success

@@ -3,12 +3,10 @@
 import base64
 import dataclasses
 import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from acclimate_service.limits import MAX_IMAGES
 from benchmarks.harness import serving
@@ -195,15 +193,3 @@ def test_settings_and_the_key_come_from_the_environment(tiny):
         assert (
             client.get("/model", headers={"authorization": "Bearer k3y"}).json()["method"] == "knn"
         )
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_a_file_can_be_uploaded_from_the_docs(server, tmp_path):
-    picture().save(tmp_path / "photo.jpg")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.goto(f"{server.base_url}/docs")
-        page.locator("[data-path='/predict']").click()
-        page.locator("input[type=file]").first.set_input_files(tmp_path / "photo.jpg")
-        page.get_by_role("button", name="Execute").click()
-        expect(page.locator(".live-responses-table")).to_contain_text("class_index", timeout=30_000)

@@ -18,8 +18,8 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-      - name: Install system libraries
-        run: sudo apt-get update && sudo apt-get install -y libgl1 libglib2.0-0
+      - name: Install promtool and the libraries that OpenCV links
+        run: sudo apt-get update && sudo apt-get install -y --no-install-recommends prometheus libgl1 libglib2.0-0
       # With CI set, the tests that need the benchmark's images would fail instead of skipping.
       - name: Lint, type-check and test
         run: env -u CI make test

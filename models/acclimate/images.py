@@ -48,7 +48,7 @@ def encode_image(image: ImageInput) -> bytes:
     try:
         return bytes(_read(image))
     except OSError as error:
-        raise ImageError(f"cannot be read ({first_line(error)})") from error
+        raise ImageError(f"cannot be read ({error.strerror})") from error
 
 
 def as_batch(images: ImageInput | Iterable[ImageInput]) -> Iterable[ImageInput]:

@@ -101,7 +101,10 @@ def check_json_size(body: bytes) -> None:
     """Before parsing, which is costly for such bodies. Base64 has no commas."""
     check_nesting(body[: 2**16])
     if body.count(b",") > _MOST_PARTS:
-        raise TooLargeError(f"The JSON has more items than the limit of {MAX_IMAGES} images.")
+        raise TooLargeError(
+            f"The JSON has more items than the limit of {MAX_IMAGES} images: "
+            "send encoded files as BYTES or base64, not pixels as numbers."
+        )
 
 
 def _read_json(body: bytes) -> list[Upload]:

@@ -11,12 +11,14 @@ from acclimate.descriptions import Change, ClassShare, Estimate, EstimatedAccura
 WINDOW = 256
 _FEWEST_FOR_AN_ESTIMATE = 32
 _CLASSES_SHOWN, _CHANGES_SHOWN = 10, 5
-# Mean errors of the source's and the adapted estimate, from `python -m benchmarks.signals`:
-# while the window fills, and once it is full.
+# The largest mean errors in docs/signals.md, of the source's and the adapted estimate: while the
+# window fills, and once it is full.
 _ERRORS = {
-    "consensus": ((0.13, 0.13), (0.08, 0.08)),
-    "other": ((0.15, 0.15), (0.15, 0.15)),
+    "consensus": ((0.13, 0.13), (0.08, 0.085)),
+    "source": ((0.15, 0.15), (0.15, 0.15)),
+    "lame": ((0.15, 0.15), (0.15, 0.15)),
 }
+_OTHER_ERRORS = ((0.15, 0.28), (0.15, 0.19))
 
 
 class RecentAnswers:
@@ -39,7 +41,7 @@ class RecentAnswers:
         """
         if len(self) < _FEWEST_FOR_AN_ESTIMATE:
             return None
-        source_error, adapted_error = _ERRORS.get(method, _ERRORS["other"])[len(self) == WINDOW]
+        source_error, adapted_error = _ERRORS.get(method, _OTHER_ERRORS)[len(self) == WINDOW]
         source, adapted = self._confidence * (self._source == self._adapted), self._confidence
         if method != "consensus":
             # The other methods' confidences say less than the source's own.

@@ -74,7 +74,8 @@ function showTotals() {
   Object.assign(byId("progress"), { value: done, max: items.length, hidden: done === items.length });
   byId("trial-hint").textContent = items.length < FEWEST_TO_ADAPT
     ? `A stream keeps the model's own answers until it has seen ${FEWEST_TO_ADAPT} different images. Add more.`
-    : "Under each answer are the neighbours that decided it. The stream also remembers what you sent before.";
+    : "Each card has the source's answer, the adapted one, and the neighbours that decided it. "
+      + "Earlier versions of an image count as neighbours, which makes recovery easier than with new images.";
 }
 
 async function answer(batch, signal) {
@@ -112,8 +113,12 @@ function answerAgain() {
   return answerWaiting();
 }
 
-function add(found) {
+const forgetStream = () => api.forget(stream).catch((error) => error.status === 404 || Promise.reject(error));
+
+async function add(found) {
   if (!found.length) return notify("There are no images in that.");
+  // After a reload, the stream would hold images that the page can no longer show.
+  if (!items.length) await forgetStream();
   const room = MOST_IMAGES - items.length;
   if (found.length > room) notify(`The page holds ${count(MOST_IMAGES, "image")}, so it takes ${room} of these, at random.`);
   // Shuffled, since class after class is not how images arrive.
@@ -134,7 +139,7 @@ async function startOver() {
   byId("severity").value = byId("severity-shown").value = 0;
   byId("pick-files").focus();
   dropPictures();
-  await api.forget(stream).catch((error) => error.status === 404 || Promise.reject(error));
+  await forgetStream();
 }
 
 export function startTrial(model) {

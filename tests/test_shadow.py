@@ -1,0 +1,101 @@
+"""Shadow mode, and thumbnails: what the server does only when it is told to."""
+
+import io
+from contextlib import contextmanager
+
+import pytest
+from PIL import Image
+
+import acclimate
+from acclimate_service.state import keep_streams
+from acclimate_service.storage import keeper
+from benchmarks.harness import serving, wait_until
+from tests.helpers import files, picture, pictures
+
+
+def contradict(adapter, stream="default"):
+    """Labels an image against the source, so that the two answers differ."""
+    (first,) = adapter.predict(picture(), stream=stream)
+    adapter.feedback({first.id: (first.source.class_index + 1) % 3}, stream=stream)
+
+
+def test_it_returns_the_sources_answer_and_adapts_just_as_when_live(tiny, adapter):
+    shadow = acclimate.Adapter(**tiny, precision="fp32", shadow=True)
+    alone = acclimate.Adapter(**tiny, precision="fp32", method="source")
+    for each in (shadow, adapter, alone):
+        contradict(each)
+    hidden, live, own = (each.predict(pictures(*range(70))) for each in (shadow, adapter, alone))
+    assert hidden[0].changed
+    assert [each.adapted for each in hidden] == [each.top[0] for each in live]
+    assert [each.label for each in hidden] == [each.label for each in own]
+    assert [each.top[0] for each in hidden] == [each.source for each in live]
+    assert shadow.describe().signals == adapter.describe().signals
+    shadow.set_shadow(False)
+    assert shadow.predict(pictures(0, 80)) == adapter.predict(pictures(0, 80))
+
+
+def test_one_call_switches_a_stream_or_the_server_and_keeps_the_bank(tiny_flags):
+    def returns_source(stream):
+        (prediction,) = client.predict(picture(), stream=stream)
+        assert prediction.changed
+        assert prediction.shadow == client.describe(stream).shadow
+        return prediction.label == prediction.source.label
+
+    with (
+        serving(*tiny_flags, "--shadow") as server,
+        acclimate.Client(str(server.base_url)) as client,
+    ):
+        assert "shadow mode" in server.banner
+        contradict(client, "a")
+        contradict(client, "b")
+        client.configure("a", shadow=False)
+        assert (returns_source("a"), returns_source("b")) == (False, True)
+        client.configure("a", shadow=True)
+        client.set_shadow(False)
+        assert (returns_source("a"), returns_source("b")) == (True, False)
+        assert not client.configure("a", shadow="default").shadow
+        assert server.put("/settings", json={"shadow": "no"}).status_code == 422
+
+
+def test_switches_are_stored_reach_other_servers_and_yield_to_a_new_option(
+    tiny, backend, monkeypatch
+):
+    monkeypatch.setattr(keeper, "_TICK_SECONDS", 0.05)
+
+    @contextmanager
+    def start(shadow):
+        adapter = acclimate.Adapter(**tiny, precision="fp32", shadow=shadow)
+        with keep_streams(adapter, backend.address):
+            yield adapter
+
+    def list_modes(adapter):
+        return {each.name: each.shadow for each in adapter.streams()}
+
+    with start(shadow=True) as first, start(shadow=True) as second:
+        first.configure("own", shadow=True)
+        first.configure("plain")
+        first.set_shadow(False)
+        wait_until(lambda: not second.shadow)
+        assert second.for_owner("bob").shadow
+        with backend.broken(), pytest.raises(acclimate.StateError):
+            first.for_owner("bob").set_shadow(False)
+        assert first.for_owner("bob").shadow
+    for option, expected in ((True, False), (False, False), (True, True)):
+        with start(shadow=option) as later:
+            assert list_modes(later) == {"own": True, "plain": expected}
+            assert later.predict(picture(), stream="own")[0].shadow
+
+
+def test_no_thumbnail_is_kept_unless_asked_for(server):
+    (prediction,) = server.post("/predict", files=files(1)).json()["predictions"]
+    assert server.get(f"/thumbnails/{prediction['id']}").status_code == 404
+
+
+def test_a_thumbnail_lasts_as_long_as_its_row(tiny):
+    adapter = acclimate.Adapter(**tiny, precision="fp32", thumbnails=True, bank_capacity=8)
+    ids = [each.id for each in adapter.predict(pictures(*range(30)))]
+    kept = {id_: jpeg for id_ in ids if (jpeg := adapter.find_thumbnail(id_, stream="default"))}
+    assert (len(kept), Image.open(io.BytesIO(kept[ids[-1]])).size) == (8, (128, 128))
+    assert not adapter.for_owner("bob").find_thumbnail(ids[-1], stream="default")
+    adapter.forget()
+    assert not adapter.find_thumbnail(ids[-1], stream="default")

@@ -1,0 +1,119 @@
+"""Drift, estimated accuracy and the other signals that need no labels."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.functional import normalize
+
+from acclimate.signals.bank_map import lay_out
+from benchmarks.harness import serving
+from tests.helpers import answer, encoded, files, new_stream
+
+
+def shifted(images, by):
+    direction = normalize(torch.ones(1, images.generic_features.shape[1]))
+    return replace(images, generic_features=normalize(images.generic_features + by * direction))
+
+
+def shuffled(count, seed):
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+    return encoded(count, seed).select(order.tolist())
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 10**6), st.integers(150, 700), st.sampled_from([3, 32, 100]))
+def test_each_change_is_flagged_once_and_soon_and_the_distance_returns(seed, steady, batch_size):
+    stream, distances = new_stream("source", capacity=512), []
+    for step, (count, by) in enumerate([(steady, 0), (400, 0.5), (400, 0)]):
+        answer(stream, shifted(shuffled(count, seed + step), by), batch_size)
+        distances.append(stream.describe().signals.drift.distance)
+    first, second = stream.describe().signals.drift.change_points
+    assert 0 < first - steady <= 200
+    assert 0 < second - steady - 400 <= 200
+    assert distances[1] > 2 * max(distances[0], distances[2])
+
+
+def test_a_steady_stream_raises_no_alarm_and_its_history_is_bounded():
+    stream = new_stream("source", capacity=512)
+    answer(stream, shuffled(10_000, seed=1), 32)
+    assert stream.describe().signals.drift.changes == 0
+    assert (len(stream.monitor.history), stream.monitor.history[-1].images) == (256, 9984)
+
+
+def test_the_signals_describe_the_answers_that_were_given():
+    stream, images = new_stream(), encoded(640)
+    adapted, source = answer(stream, images, 32).argmax(1)[-256:], images.logits.argmax(1)[-256:]
+    signals, truth = stream.describe().signals, torch.arange(640)[-256:] % 5
+
+    def share(mask):
+        return pytest.approx(float(mask.float().mean()), abs=1e-4)
+
+    assert signals.changed_share == share(adapted != source)
+    for each in signals.class_mix:
+        assert each.source == share(source == each.class_index)
+        assert each.adapted == share(adapted == each.class_index)
+    turns = Counter(
+        pair for pair in zip(source.tolist(), adapted.tolist(), strict=True) if len(set(pair)) == 2
+    )
+    top = signals.commonest_changes[0]
+    assert round(256 * top.share) == turns[int(top.source), int(top.adapted)] == max(turns.values())
+    for estimate, answers in zip(
+        vars(signals.estimated_accuracy).values(), (source, adapted), strict=True
+    ):
+        assert estimate.accuracy == pytest.approx(float((answers == truth).float().mean()), abs=0.1)
+
+
+def test_a_label_does_not_flatter_the_accuracy_that_is_measured_on_it():
+    stream, images = new_stream(), encoded(200)
+    given_ = answer(stream, images).argmax(1).tolist()
+    assert stream.describe().measured_accuracy is None
+    stream.pin({images.ids[0]: given_[0], images.ids[1]: (given_[1] + 1) % 5})
+    assert answer(stream, images).argmax(1)[1] != given_[1]
+    stream.pin({images.ids[2]: given_[2], images.ids[3]: given_[3]})
+    measured = stream.describe().measured_accuracy
+    assert (measured.labels, measured.adapted) == (4, 0.75)
+
+
+def test_the_map_keeps_classes_together():
+    places = lay_out(encoded(200).generic_features)
+    nearest = torch.cdist(places, places).fill_diagonal_(9).argmin(1)
+    assert (nearest % 5 == torch.arange(200) % 5).float().mean() > 0.95
+    for features in (torch.ones(1, 8), torch.ones(5, 8), torch.eye(3)):
+        assert ((lay_out(features) >= 0) & (lay_out(features) <= 1)).all()
+
+
+def test_streams_series_are_bounded_and_shown_to_their_owner_alone(tiny_flags):
+    def name_streams(**headers):
+        server.headers = headers
+        metrics = server.read_metrics()
+        assert metrics["acclimate_images_total",]
+        return {key[1] for key in metrics if key[0] == "acclimate_stream_drift"}
+
+    odd = 'a"b\\ {x="1"}'
+    with serving(
+        *tiny_flags, "--stream-series", 2, env={"ACCLIMATE_API_KEYS": "a:1,b:2"}
+    ) as server:
+        for key, name, count in (
+            ("1", odd, 40),
+            ("1", "c", 36),
+            ("1", "d", 33),
+            ("2", "e", 32),
+            ("2", "f", 1),
+        ):
+            server.headers = {"authorization": f"Bearer {key}"}
+            server.post("/predict", params={"stream": name}, files=files(*range(count)))
+        assert name_streams() == name_streams(authorization="Bearer wrong") == set()
+        assert name_streams(authorization="Bearer 2") == {"e"}
+        assert name_streams(authorization="Bearer 1") == {odd, "c"}
+        estimated = server.get("/streams/c").json()["signals"]["estimated_accuracy"]
+        series = server.read_metrics()
+        assert (
+            series["acclimate_stream_estimated_accuracy", "source", "c"]
+            == estimated["source"]["accuracy"]
+        )
+        listed = server.get("/streams?search=D&limit=1").json()["streams"]
+        assert [each["name"] for each in listed] == ["d"]
