@@ -1,8 +1,14 @@
+import hashlib
 import os
+import tarfile
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from torchvision.datasets import Imagenette
 
 import acclimate
 from benchmarks.harness import RedisServer, save_random_model, serving
@@ -72,3 +78,22 @@ def labelled_folder(tmp_path):
         for number in range(4):
             picture(10 * index + number).save(tmp_path / "day" / name / f"{number}.PNG")
     return tmp_path / "day"
+
+
+@pytest.fixture
+def imagenette(tmp_path, monkeypatch):
+    """A small archive in Imagenette's layout, in the place of the real one."""
+    for number, wordnet_id in enumerate(Imagenette._WNID_TO_CLASS):
+        (folder := tmp_path / "imagenette2-320/val" / wordnet_id).mkdir(parents=True)
+        for seed in range(4):
+            picture(4 * number + seed).save(folder / f"{seed}.JPEG")
+    with tarfile.open(archive := tmp_path / "imagenette2-320.tgz", "w:gz") as packing:
+        packing.add(tmp_path / "imagenette2-320", "imagenette2-320")
+    checksum = hashlib.md5(archive.read_bytes()).hexdigest()
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with HTTPServer(("127.0.0.1", 0), handler) as host:
+        threading.Thread(target=host.serve_forever).start()
+        url = f"http://127.0.0.1:{host.server_port}/{archive.name}"
+        monkeypatch.setitem(Imagenette._ARCHIVES, "320px", (url, checksum))
+        yield archive
+        host.shutdown()

@@ -110,25 +110,6 @@ def test_the_pins_cover_all_that_the_images_install():
         assert pins[canonicalize_name(requirement.name)] in requirement.specifier
 
 
-@pytest.fixture
-def imagenette(tmp_path, monkeypatch):
-    """A small archive in Imagenette's layout, in the place of the real one."""
-    for number, wordnet_id in enumerate(Imagenette._WNID_TO_CLASS):
-        (folder := tmp_path / "imagenette2-320/val" / wordnet_id).mkdir(parents=True)
-        for seed in range(4):
-            picture(4 * number + seed).save(folder / f"{seed}.JPEG")
-    with tarfile.open(archive := tmp_path / "imagenette2-320.tgz", "w:gz") as packing:
-        packing.add(tmp_path / "imagenette2-320", "imagenette2-320")
-    checksum = hashlib.md5(archive.read_bytes()).hexdigest()
-    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    with HTTPServer(("127.0.0.1", 0), handler) as host:
-        threading.Thread(target=host.serve_forever).start()
-        url = f"http://127.0.0.1:{host.server_port}/{archive.name}"
-        monkeypatch.setitem(Imagenette._ARCHIVES, "320px", (url, checksum))
-        yield archive
-        host.shutdown()
-
-
 def test_a_download_is_whole_or_absent_and_overwrites_nothing(imagenette, tmp_path):
     def download(folder):
         return CliRunner().invoke(cli.acclimate, ["download", str(folder)])

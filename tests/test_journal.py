@@ -58,7 +58,7 @@ def test_restarts_change_no_answer(actions):
             journal = restore(parts) if action == "restart" else journal
         for stream in streams:
             if action == "label" and stream.bank:
-                stream.bank.pin({stream.bank.ids[-1]: value})
+                stream.pin({stream.bank.ids[-1]: value})
             elif action == "method":
                 stream.use_method(value)
             elif action == "learner":

@@ -31,7 +31,13 @@ def images(tmp_path_factory):
 @pytest.fixture(scope="module")
 def adapt(tiny):
     def adapt(folder, out, **schedule):
-        models = {"checkpoint": None, "labels": None, "device": "cpu", "precision": "fp32"}
+        models = {
+            "checkpoint": None,
+            "labels": None,
+            "preprocessing": None,
+            "device": "cpu",
+            "precision": "fp32",
+        }
         command.adapt(folder, out, Schedule(**{"epochs": 2} | schedule), models | tiny)
         return load_file(out / "model.safetensors")
 

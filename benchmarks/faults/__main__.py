@@ -11,10 +11,11 @@ import click
 
 from acclimate.loading import load_source
 from acclimate_service.replay.plan import Scenario
-from benchmarks.faults import failover, fuzz, kills, loads
+from benchmarks.faults import capacity, failover, fuzz, kills, loads
 from benchmarks.faults.cluster import running_cluster
 from benchmarks.features import assets_option
 from benchmarks.harness import RedisServer, save_random_model, serving
+from benchmarks.tables import format_table
 
 
 @click.group()
@@ -93,6 +94,16 @@ def fail_over(folder: Path, assets: Path) -> None:
                 f"replaced in {run.seconds_to_replace:.0f} s, "
                 f"{len(run.answers) / (time.monotonic() - began):.0f} images/s"
             )
+
+
+@main.command("capacity")
+@click.pass_obj
+def measure_capacity(folder: Path) -> None:
+    """With the default models."""
+    header = ["bank", "MB in memory", "MB in Redis", "a visit, ms", "kB written"]
+    with RedisServer(folder) as redis:
+        rows = [[str(size), *capacity.measure(redis, size)] for size in (2048, 512)]
+    click.echo(format_table(header, rows))
 
 
 @main.command("fuzz")

@@ -49,14 +49,16 @@ class Cluster(Server):
 
 
 @contextlib.contextmanager
-def running_cluster(settings: Mapping[str, object]) -> Iterator[Cluster]:
-    """Two replicas. `settings` are named as the options of `serve`."""
+def running_cluster(
+    settings: Mapping[str, object], replicas: int = 2, cpus: int = 1
+) -> Iterator[Cluster]:
+    """`settings` are named as the options of `serve`."""
     port = find_free_port()
     env = {f"ACCLIMATE_{name.upper()}": str(value) for name, value in settings.items()}
     env |= {"ACCLIMATE_API_KEY": KEY, "RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": str(ROOT)}
     with (
         subprocess.Popen(
-            [sys.executable, "-m", __name__, str(port)],
+            [sys.executable, "-m", __name__, str(port), str(cpus)],
             stdin=subprocess.PIPE,
             stdout=sys.stderr,
             text=True,
@@ -69,20 +71,20 @@ def running_cluster(settings: Mapping[str, object]) -> Iterator[Cluster]:
         ) as cluster,
     ):
         cluster.process = process
-        cluster.scale(2)
+        cluster.scale(replicas)
         yield cluster
 
 
-def _read_config(replicas: int) -> Any:
+def _read_config(replicas: int, cpus: int) -> Any:
     manifest = yaml.safe_load((ROOT / "deploy/ray_serve/kuberay.yaml").read_text())
     config = yaml.safe_load(manifest["spec"]["serveConfigV2"])
     (application,) = config["applications"]
-    application["args"] = {"gateways": 1, "cpus": 1, "gpus": 0}
+    application["args"] = {"gateways": 1, "cpus": cpus, "gpus": 0}
     application["deployments"][0]["num_replicas"] = replicas
     return config
 
 
-def _drive(port: int) -> None:
+def _drive(port: int, cpus: int) -> None:
     """Deploys anew for each count of replicas on standard input, as `serve deploy` would."""
     import ray
     from ray import serve
@@ -100,10 +102,10 @@ def _drive(port: int) -> None:
         )
         serve.start(http_options={"host": "127.0.0.1", "port": port})
         for line in sys.stdin:
-            config = ServeDeploySchema.model_validate(_read_config(int(line)))
+            config = ServeDeploySchema.model_validate(_read_config(int(line), cpus))
             serve.context._get_global_client().deploy_apps(config)
         ray.shutdown()
 
 
 if __name__ == "__main__":
-    _drive(int(sys.argv[1]))
+    _drive(*map(int, sys.argv[1:]))

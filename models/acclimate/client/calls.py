@@ -166,8 +166,10 @@ def _check_url(given: str) -> str:
         parsed = httpx.URL(url if "://" in url else f"http://{url}")
     except httpx.InvalidURL:
         parsed = None
-    if not (parsed and parsed.host) or (parsed.port or 0) > 65535:
+    if not (parsed and parsed.host):
         raise SettingError(f"{given} is not a URL: write it as http://host:8000.")
+    if (parsed.port or 0) > 65535:
+        raise SettingError(f"The port in {given} is too large: write it as http://host:8000.")
     return str(parsed)
 
 

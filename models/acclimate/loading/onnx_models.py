@@ -22,7 +22,7 @@ from acclimate.preprocessing import Preprocessing
 
 # ONNX Runtime reports its use to Microsoft, unless this is set before it loads.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-import onnxruntime
+import onnxruntime as onnxruntime
 
 _INPUT_TYPES = {
     "tensor(float)": np.float32,
