@@ -28,6 +28,8 @@ RUN pip install --no-cache-dir -c constraints.txt ".[cpu,corruptions,onnx,transf
 USER 1000
 
 FROM base AS cuda
+# Some Kubernetes clusters mount the driver here.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 # torch.compile builds its launchers with a C compiler.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ \

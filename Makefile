@@ -51,7 +51,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.serve: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e '.[$(FAISS),corruptions]'
+	$(BIN)/pip install -e '.[$(FAISS),corruptions,onnx,transformers]'
 	@touch $@
 
 .venv/.test: pyproject.toml | $(BIN)/pip

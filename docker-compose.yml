@@ -8,6 +8,8 @@ services:
       context: .
       target: gpu
     restart: unless-stopped
+    # As process 1, the service would ignore a stop while its models load.
+    init: true
     # Any other ACCLIMATE_* setting goes in this file.
     env_file:
       - path: acclimate.env
@@ -85,6 +87,7 @@ services:
   loadtest:
     profiles: [loadtest]
     build: *build
+    init: true
     command:
       - sh
       - -c

@@ -3,6 +3,7 @@
 from acclimate.methods.consensus import Consensus
 from acclimate.methods.consensus.constants import Constants
 from acclimate.options import METHODS
+from benchmarks.variants import register_variant
 
 ABLATIONS = {
     "always trusting": Constants(trust_offset=100.0),
@@ -15,6 +16,4 @@ ABLATIONS = {
 }
 
 for _name, _constants in ABLATIONS.items():
-    _attribute = _name.title().replace(" ", "")
-    globals()[_attribute] = type(_attribute, (Consensus,), {"constants": _constants})
-    METHODS[_name] = f"{__name__}:{_attribute}"
+    register_variant(METHODS, _name, Consensus, constants=_constants)

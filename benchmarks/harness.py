@@ -49,6 +49,10 @@ def save_random_model(name: str, folder: Path, labels: Sequence[str] = ()) -> st
     return str(folder)
 
 
+def as_form(files: Sequence[bytes]) -> list[tuple[str, tuple[str, bytes]]]:
+    return [("images", ("image", file)) for file in files]
+
+
 def command(*arguments: object) -> list[str]:
     return [sys.executable, "-m", "acclimate_service", *map(str, arguments)]
 

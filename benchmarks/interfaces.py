@@ -22,7 +22,7 @@ from acclimate import Adapter, Client
 from acclimate.loading import onnx_models
 from acclimate_service.folders import scan_folder
 from benchmarks.faults.cluster import KEY, running_cluster
-from benchmarks.harness import RedisServer, Server, command, serving
+from benchmarks.harness import RedisServer, Server, as_form, command, serving
 from benchmarks.tables import format_table
 
 _IMAGES = 256
@@ -37,7 +37,7 @@ def _list_ways(server: Server, stack: contextlib.ExitStack) -> dict[str, Send]:
     protocol = stack.enter_context(triton.InferenceServerClient(address))
 
     def post(paths: Sequence[Path], stream: str) -> None:
-        files = [("images", ("a", path.read_bytes())) for path in paths]
+        files = as_form([path.read_bytes() for path in paths])
         server.post(f"/predict?stream={stream}", files=files, headers=headers).raise_for_status()
 
     def infer(paths: Sequence[Path], stream: str, *, binary: bool) -> None:
@@ -45,7 +45,8 @@ def _list_ways(server: Server, stack: contextlib.ExitStack) -> dict[str, Send]:
         elements = np.array(files if binary else list(map(base64.b64encode, files)), object)
         tensor = triton.InferInput("images", [len(paths)], "BYTES")
         tensor.set_data_from_numpy(elements, binary_data=binary)
-        protocol.infer("acclimate", [tensor], sequence_id=stream, headers=headers)
+        # It adds its own headers to those that it is given.
+        protocol.infer("acclimate", [tensor], sequence_id=stream, headers=dict(headers))
 
     return {
         "`/predict`, multipart": post,

@@ -20,6 +20,7 @@ from acclimate.trainee import Trainee
 from benchmarks.features import FeatureCache
 from benchmarks.scoring import Score, score
 from benchmarks.streams import Case
+from benchmarks.variants import register_variant
 
 METHODS = ("source", "robust-knn", "consensus")
 _load_source = cache(load_source)
@@ -47,9 +48,7 @@ class Taught(Pstarc):
 LEARNERS["taught"] = f"{__name__}:Taught"
 ABLATIONS = {"no dispersion": (1, 1, 0), "no attraction": (1, 0, 1), "no consistency": (0, 1, 1)}
 for _name, _weights in ABLATIONS.items():
-    _attribute = _name.title().replace(" ", "")
-    globals()[_attribute] = type(_attribute, (_Ablated,), {"weights": _weights})
-    LEARNERS[_name] = f"{__name__}:{_attribute}"
+    register_variant(LEARNERS, _name, _Ablated, weights=_weights)
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ def _group(name: str) -> list[Case]:
     return [case for case in (*main_cases(), *stress_cases()) if case.group == name]
 
 
-PAIRS = _group("pacs-iid")
-ABLATED = PAIRS[1]
+PACS_CASES = _group("pacs-iid")
+ABLATED = PACS_CASES[1]
 STEP_SIZES = (8, 16, 32, 64, 128)
 CHANGING = Case(
     "changing",
@@ -41,11 +41,11 @@ def _guarded(cases: Sequence[Case], request_images: int = 0) -> list[LearnerRun]
 
 
 SAFETY = {
-    "pacs-iid": _guarded(PAIRS),
+    "pacs-iid": _guarded(PACS_CASES),
     "pacs-sorted": _guarded(_group("pacs-sorted")[1::2]),
     "single-class": _guarded(_group("single-class")[4:56:15]),
     "95%-one-class": _guarded(_group("95%-one-class")[8:56:15]),
-    "one image a request": _guarded([PAIRS[1], _group("pacs-rsut")[3]], request_images=1),
+    "one image a request": _guarded([PACS_CASES[1], _group("pacs-rsut")[3]], request_images=1),
     **{
         name: _guarded(_group(name)[:1])
         for name in ("imagenet-clean", "imagenet-corrupt", "imagenet-sorted", "imagenet-drift")
@@ -96,7 +96,7 @@ def _write_tables(features: FeatureCache) -> Iterator[str]:
 
     header = ["learner", "alone", *METHODS[1:]]
     guarded = ["pstarc, guarded", *_means(features, SAFETY["pacs-iid"])]
-    yield format_table(header, [*compare(["bn", "tent", "roid", "pstarc"], PAIRS), guarded])
+    yield format_table(header, [*compare(["bn", "tent", "roid", "pstarc"], PACS_CASES), guarded])
 
     rows = []
     for name, runs in SAFETY.items():
@@ -111,7 +111,7 @@ def _write_tables(features: FeatureCache) -> Iterator[str]:
     extra = ["steps undone", "in use", "tent alone", "tent, consensus"]
     yield format_table(["streams", *header[1:], *extra], rows)
 
-    for case in (ABLATED, PAIRS[4]):
+    for case in (ABLATED, PACS_CASES[4]):
         yield format_table(header, compare(["pstarc", *ABLATIONS, "taught"], [case]))
     yield format_table(
         ["images a step", *map(str, STEP_SIZES)],

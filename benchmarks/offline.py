@@ -15,7 +15,7 @@ from torch import Tensor
 from acclimate.devices import choose_device, has_bf16
 from acclimate.loading import load_source
 from acclimate.offline.collection import Collection
-from acclimate.offline.schedule import RECIPES, VOTERS, Schedule
+from acclimate.offline.schedule import RECIPES, VOTING_METHODS, Schedule
 from acclimate.offline.training import Training
 from acclimate.offline.workspace import Workspace
 from acclimate.options import GENERIC
@@ -27,7 +27,7 @@ from benchmarks.streams import PAIRS
 from benchmarks.tables import format_table
 
 COMPARED_PAIRS = (1, 2, 3)
-COMPARED = [Schedule(recipe=r, method=m, epochs=3) for r, m in product(RECIPES, VOTERS)]
+COMPARED = [Schedule(recipe=r, method=m, epochs=3) for r, m in product(RECIPES, VOTING_METHODS)]
 
 
 def _split(truth: Tensor) -> tuple[list[int], list[int]]:

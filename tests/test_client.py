@@ -82,9 +82,9 @@ def test_the_asynchronous_client_has_every_call(server, client, name):
             assert (await other.configure(name, method="knn")).name == name
             first, _ = await other.predict(pictures(1, 2), stream=name)
             assert first.id in await other.suggest(stream=name)
-            info = await other.feedback({first.id: "dog"}, stream=name)
+            info = await other.feedback({first.id: np.int64(1)}, stream=name)
             assert info == await other.describe(name) == client.describe(name)
-            assert info in await other.streams()
+            assert await other.streams(name, limit=1) == [info]
             assert (await other.history(name))[-1].images == 2
             assert await other.model() == client.model()
             await other.forget(name)

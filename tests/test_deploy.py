@@ -1,6 +1,5 @@
 """All that can be proved of the deployment with no Docker engine."""
 
-import hashlib
 import json
 import os
 import re
@@ -8,12 +7,8 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tarfile
-import threading
 import tomllib
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import httpx
@@ -28,7 +23,7 @@ from acclimate_service import cli
 from benchmarks.harness import find_free_port, save_random_model, serving, wait_until
 from tests import dockerfile
 from tests.dockerfile import ROOT
-from tests.helpers import files, find_program, picture
+from tests.helpers import files, find_program
 
 SECRETS = {"ACCLIMATE_API_KEY": "k3y", "REDIS_PASSWORD": "p@ss/w#rd %41", "GRAFANA_PASSWORD": "g"}
 

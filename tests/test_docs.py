@@ -1,8 +1,8 @@
 """Runs the docs' commands and examples, on small models, and checks the docs against the code."""
 
+import contextlib
 import importlib
 import json
-import os
 import re
 import shlex
 import subprocess
@@ -47,7 +47,7 @@ def server(model, tiny):
 
 @pytest.fixture
 def reader(model, tiny, server, imagenette, tmp_path, monkeypatch):
-    """A folder with the files that the docs speak of. Returns what to put for their placeholders."""
+    """A folder with the files that the docs speak of. Returns their placeholders' values."""
     (folder := tmp_path / "reader").mkdir()
     monkeypatch.chdir(folder)
     (folder / "my-model").symlink_to(model)
@@ -60,7 +60,11 @@ def reader(model, tiny, server, imagenette, tmp_path, monkeypatch):
             picture(seed).save(f"{name}/beagle/{seed}.png")
     (folder / "labels.txt").write_text("\n".join(CLASSES))
     torch.save(timm.create_model("resnet18", num_classes=len(CLASSES)).state_dict(), "w.pth")
-    export(timm.create_model("test_resnet", num_classes=len(CLASSES)), torch.zeros(1, 3, 64, 64), "model.onnx")
+    export(
+        timm.create_model("test_resnet", num_classes=len(CLASSES)),
+        torch.zeros(1, 3, 64, 64),
+        "model.onnx",
+    )
 
     small = {"generic": tiny["generic"], "precision": "fp32"}
     for name, value in (small | {"model": model}).items():
@@ -79,18 +83,26 @@ def run_acclimate(arguments, address):
         with serving(*arguments[1:]) as started:
             assert started.post("/predict", files=files(1)).is_success
         return
-    env = {"ACCLIMATE_URL": address if arguments[0] == "predict" else None, "ACCLIMATE_ADAPT_EPOCHS": "1"}
-    result = CliRunner().invoke(cli.acclimate, arguments, env=env, auto_envvar_prefix="ACCLIMATE", catch_exceptions=False)
+    env = {
+        "ACCLIMATE_URL": address if arguments[0] == "predict" else None,
+        "ACCLIMATE_ADAPT_EPOCHS": "1",
+    }
+    result = CliRunner().invoke(
+        cli.acclimate, arguments, env=env, auto_envvar_prefix="ACCLIMATE", catch_exceptions=False
+    )
     assert result.exit_code == 0, result.output
 
 
 def check_benchmark(module, arguments):
     """They take up to an hour, so only their arguments are parsed."""
     found = importlib.import_module(module)
-    command = (importlib.import_module(f"{module}.__main__") if hasattr(found, "__path__") else found).main
+    command = (
+        importlib.import_module(f"{module}.__main__") if hasattr(found, "__path__") else found
+    ).main
     if hasattr(command, "commands"):
         command = command.commands[arguments.pop(0)]
-    command.make_context(module, ["." if each == "DIR" else each for each in arguments])
+    with contextlib.chdir(ROOT):
+        command.make_context(module, ["." if each == "DIR" else each for each in arguments])
 
 
 def run_line(line, address):
@@ -138,8 +150,10 @@ def test_links_lead_somewhere_and_named_benchmarks_exist(page):
         assert target.is_file()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
-    for line in re.findall(r"`(python -m benchmarks[^`]*)`", page.read_text()):
+            assert anchor in [
+                re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
+            ]
+    for line in re.findall(r"`(python -m benchmarks\S* [^`]*)`", page.read_text()):
         run_line(line, "")
 
 
@@ -147,8 +161,12 @@ def test_every_option_route_and_metric_is_documented(server):
     def read(*names):
         return "".join((ROOT / "docs" / f"{name}.md").read_text() for name in names)
 
-    assert [each.opts for each in cli.serve.params if f"`{each.opts[0]}`" not in read("settings")] == []
+    assert [
+        each.opts for each in cli.serve.params if f"`{each.opts[0]}`" not in read("settings")
+    ] == []
     routes = server.get("/openapi.json").json()["paths"]
     assert [path for path in routes if path not in read("api", "open-inference")] == []
     metrics = re.findall(r"^# TYPE (acclimate_\w+)", server.get("/metrics").text, re.MULTILINE)
-    assert [name for name in metrics if name not in read("operations") and not name.endswith("_created")] == []
+    assert [
+        name for name in metrics if name not in read("operations") and not name.endswith("_created")
+    ] == []

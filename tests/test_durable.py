@@ -11,8 +11,8 @@ from contextlib import closing, contextmanager
 import pytest
 
 import acclimate
-from acclimate_service.state import keep_streams
 from acclimate_service.storage import Write, keeper
+from acclimate_service.storage.keeping import keep_streams
 from acclimate_service.storage.opening import open_store
 from benchmarks.faults.kills import kill_repeatedly
 from benchmarks.harness import RedisServer, serving, wait_until
@@ -35,7 +35,7 @@ def durable(tiny, backend, monkeypatch):
 
 def read_parts(backend, name="default"):
     with closing(open_store(backend.address)) as store:
-        return store.read(acclimate.registry.StreamKey("", name))[1]
+        return store.read(acclimate.options.StreamKey("", name))[1]
 
 
 def test_a_restart_keeps_banks_labels_settings_weights_and_deletions(durable, adapter):

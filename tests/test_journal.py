@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from acclimate import StateError, options
 from acclimate.journal import Journal
 from acclimate.learning import LearningSettings
-from acclimate.registry import StreamKey
-from acclimate.search import search_torch
+from acclimate.options import StreamKey
 from acclimate_service.storage.opening import open_store
 from tests.helpers import answer, create_toy_learner, encoded, new_stream, with_crops
 
@@ -23,10 +22,10 @@ SAMPLE = Path(__file__).parent / "stored" / "format-1"
 
 
 def restore(parts):
-    cpu = torch.device("cpu")
-    return Journal.restore(
-        "test", parts, search=search_torch, create_learner=create_toy_learner, device=cpu
-    )
+    def create_stream(name, method, capacity):
+        return new_stream(method, capacity)
+
+    return Journal.restore("test", parts, create_stream, create_toy_learner, torch.device("cpu"))
 
 
 def apply(parts, changes):

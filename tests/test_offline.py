@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from acclimate import ModelError, SettingError
 from acclimate.offline import recipes, training
-from acclimate.offline.schedule import RECIPES, VOTERS, Schedule
+from acclimate.offline.schedule import RECIPES, VOTING_METHODS, Schedule
 from acclimate_service import adapt as command
 from tests.helpers import CLASSES, encoded, picture, run, saved
 
@@ -108,7 +108,7 @@ def test_a_run_that_diverges_writes_no_model(images, adapt, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("method", VOTERS)
+@pytest.mark.parametrize("method", VOTING_METHODS)
 def test_a_vote_over_the_whole_set_beats_the_source(method):
     images, truth = encoded(600), torch.arange(600) % 5
     right = (training.vote(images, method).argmax(1) == truth).sum()

@@ -69,6 +69,9 @@ def test_a_sequence_is_a_stream_and_outlives_its_end(client, server, sequence):
     client.infer("acclimate", as_input(FILES[:2]), sequence_id=sequence, sequence_start=True)
     client.infer("acclimate", as_input(FILES[2:]), sequence_id=sequence, sequence_end=True)
     assert server.get(f"/streams/{sequence}").json()["bank_size"] == 3
+    assert server.read_metrics()[
+        "acclimate_requests_total", "POST", "/v2/models/{name}/infer", "200"
+    ]
 
 
 def test_the_client_shows_the_cause_of_an_error(client):

@@ -79,7 +79,7 @@ def test_other_forms_of_graph(form, tiny, tmp_path, caplog):
     if form == "softmax":
         module = nn.Sequential(plain, nn.Softmax(1))
     elif form == "channels-last bytes":
-        module, given = nn.Sequential(ChannelsLastBytes(), plain), None
+        module, given = nn.Sequential(ChannelsLastBytes(), plain), {"mean": 0.5}
         example = example.permute(0, 2, 3, 1).byte()
     path = export(module, example, tmp_path / "m.ONNX", dynamic=form != "fixed batch")
     adapter = acclimate.Adapter(
@@ -87,7 +87,7 @@ def test_other_forms_of_graph(form, tiny, tmp_path, caplog):
     )
     crops = torch.stack(list(map(Preprocessing(size=32).crop, IMAGES)))
     assert source_scores(adapter) == approximate(plain(crops / 255).flatten(1).softmax(1))
-    assert ("Give --preprocessing" in caplog.text) == (given is None)
+    assert ("Give --preprocessing" in caplog.text) == ("std" not in given)
 
 
 def test_weights_beside_the_graph_are_in_its_fingerprint(onnx_file):
@@ -129,6 +129,7 @@ def test_a_missing_extra_is_named(onnx_file, monkeypatch):
         ({"mean": [1, 2]}, "cannot be used"),
         ({"std": 0}, "above 0"),
         ({"size": "big"}, "cannot be used"),
+        ({"size": 32.5}, "cannot be used"),
         ({"interpolation": "cubic"}, "bicubic"),
     ],
 )

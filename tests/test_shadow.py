@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 import acclimate
-from acclimate_service.state import keep_streams
 from acclimate_service.storage import keeper
+from acclimate_service.storage.keeping import keep_streams
 from benchmarks.harness import serving, wait_until
 from tests.helpers import files, picture, pictures
 
@@ -84,6 +84,22 @@ def test_switches_are_stored_reach_other_servers_and_yield_to_a_new_option(
         with start(shadow=option) as later:
             assert list_modes(later) == {"own": True, "plain": expected}
             assert later.predict(picture(), stream="own")[0].shadow
+    with start(shadow=False) as live:
+        live.set_shadow(True)
+        with start(shadow=True), start(shadow=False) as third:
+            assert third.shadow
+
+
+@pytest.mark.parametrize("backend", ["redis"], indirect=True)
+def test_a_stream_that_cannot_be_loaded_does_not_go_live(adapter, backend):
+    with keep_streams(adapter, backend.address) as running:
+        adapter.configure(shadow=True)
+        running.registry.hand_over(adapter.key("default"))
+        with backend.broken():
+            assert adapter.predict(picture())[0].shadow
+            adapter.predict(picture(), stream="new")
+        wait_until(lambda: not running.count_unsaved())
+        assert (adapter.describe().shadow, adapter.describe("new").shadow) == (True, False)
 
 
 def test_no_thumbnail_is_kept_unless_asked_for(server):

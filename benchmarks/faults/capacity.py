@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 
 from acclimate import Adapter
 from acclimate.encoder import Encoded
-from acclimate_service.state import keep_streams
+from acclimate_service.storage.keeping import keep_streams
 from benchmarks.harness import RedisServer
 
 _STREAMS = 8

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from benchmarks.faults.pictures import as_form, draw_file
-from benchmarks.harness import RedisServer, Server, serving
+from benchmarks.faults.pictures import draw_file
+from benchmarks.harness import RedisServer, Server, as_form, serving
 
 _ROWS_LOST_SECONDS = 5
 
 
 @dataclass
-class Client:
+class StreamUser:
     """Uses one stream, and remembers what the server acknowledged."""
 
     stream: str
@@ -73,7 +73,7 @@ def kill_repeatedly(
     """With `redis`, every fifth round also kills and restarts that, under load."""
     rng, tally, killed_at = random.Random(0), Counter[str](), 0.0
     learners = {"plain": "none", "learning": "tent"}
-    clients = [Client(*pair, random.Random(pair[0])) for pair in learners.items()]
+    clients = [StreamUser(*pair, random.Random(pair[0])) for pair in learners.items()]
     for number in range(kills + 1):
         with serving(*flags) as server, ThreadPoolExecutor() as pool:
             for client in clients:

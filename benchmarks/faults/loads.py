@@ -11,17 +11,17 @@ from functools import partial
 import httpx
 import numpy as np
 
-from benchmarks.faults.pictures import as_form, draw_file
-from benchmarks.harness import Server, measure_resident_mb
+from benchmarks.faults.pictures import draw_file
+from benchmarks.harness import Server, as_form, measure_resident_mb
 from benchmarks.speed.servers import Running, post_to_acclimate
-from benchmarks.speed.traffic import Scenario, Traffic
+from benchmarks.speed.traffic import Traffic, Workload
 
 
 async def overload(server: Server, seconds: float) -> dict[str, object]:
-    rng, scenario = random.Random(0), Scenario("overload", bank="empty")
+    rng, workload = random.Random(0), Workload("overload", bank="empty")
     files = [draw_file(rng, (400, 300)) for _ in range(4096)]
     running = Running(server.process.pid, partial(post_to_acclimate, server.base_url))
-    measure = Traffic(running, scenario, files).measure
+    measure = Traffic(running, workload, files).measure
     calm = await measure(seconds=4, clients=4, images_a_second=8)
     # A collection in this process would be timed as the server's delay.
     gc.freeze()
@@ -29,7 +29,7 @@ async def overload(server: Server, seconds: float) -> dict[str, object]:
 
     async def post_at(due: float) -> None:
         await asyncio.sleep(due - time.perf_counter())
-        request = running.post("overload", rng.sample(files, scenario.images))
+        request = running.post("overload", rng.sample(files, workload.images))
         request.read()
         # A client each: one pool of hundreds of connections would be the bottleneck.
         async with httpx.AsyncClient(timeout=300, verify=False) as client:
@@ -43,7 +43,7 @@ async def overload(server: Server, seconds: float) -> dict[str, object]:
             memory.append(measure_resident_mb(running.pid))
             time.sleep(0.2)
 
-    started, interval = time.perf_counter() + 0.5, scenario.images / calm.images_a_second / 10
+    started, interval = time.perf_counter() + 0.5, workload.images / calm.images_a_second / 10
     posts = map(post_at, started + np.arange(0, seconds, interval))
     await asyncio.gather(asyncio.to_thread(watch, started + seconds), *posts)
     slowest = {code: max(s for status, s in latencies if status == code) for code in statuses}

@@ -26,7 +26,3 @@ def damage(file: bytes, rng: random.Random) -> bytes:
         new = [rng.randbytes(end - at), b"\xff" * (end - at), bytes(end - at), damaged[at:end] * 2]
         damaged[at : end if rng.random() < 0.9 else None] = rng.choice([*new, b""])
     return bytes(damaged)
-
-
-def as_form(files: list[bytes]) -> list[tuple[str, tuple[str, bytes]]]:
-    return [("images", ("image", file)) for file in files]

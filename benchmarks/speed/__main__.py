@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import io
-import json
 import random
 import shutil
 import tempfile
@@ -20,14 +19,15 @@ from acclimate import Adapter, options
 from acclimate.devices import choose_device
 from acclimate.engines.samples import draw_sample
 from acclimate.journal import Journal
-from acclimate.registry import StreamKey
+from acclimate.options import StreamKey
 from acclimate_service.storage import Write
 from acclimate_service.storage.opening import open_store
+from acclimate_service.storage.summaries import write_summary
 from benchmarks.harness import RedisServer, save_random_model
 from benchmarks.labelling_cost import vary_endlessly
 from benchmarks.speed import library
 from benchmarks.speed.servers import Running, run_acclimate, run_peer
-from benchmarks.speed.traffic import SCENARIOS, Scenario, Traffic, resize_all
+from benchmarks.speed.traffic import WORKLOADS, Traffic, Workload, resize_all
 from benchmarks.tables import format_table
 
 Start = Callable[[], AbstractContextManager[Running]]
@@ -50,19 +50,19 @@ def _fill_bank(adapter: Adapter, files: Sequence[bytes]) -> Write:
     for batch in islice(vary_endlessly(images, 256), options.BANK_CAPACITY // 256):
         adapter.answer(batch, stream="full", top_k=1, explain=False)
     with adapter.registry.use(adapter.key("full")) as stream:
-        return Write(Journal(stream).collect(bulk=True), json.dumps(vars(stream.describe())))
+        return Write(Journal(stream).collect(bulk=True), write_summary(stream.describe()))
 
 
 @contextlib.contextmanager
 def _run_on_store(
-    models: Mapping[str, str], kind: str, scenarios: Sequence[Scenario], full: Write
+    models: Mapping[str, str], kind: str, workloads: Sequence[Workload], full: Write
 ) -> Iterator[Running]:
     with contextlib.ExitStack() as stack:
         address = stack.enter_context(tempfile.TemporaryDirectory())
         if kind == "redis":
             address = stack.enter_context(RedisServer(Path(address))).address
         with contextlib.closing(open_store(address)) as store:
-            for name in (n for each in scenarios if each.bank == "full" for n in each.stream_names):
+            for name in (n for each in workloads if each.bank == "full" for n in each.stream_names):
                 store.write(StreamKey("", name), "benchmark", full)
         started = time.perf_counter()
         running = stack.enter_context(run_acclimate(models, "none" if kind == "none" else address))
@@ -72,27 +72,27 @@ def _run_on_store(
 
 def _list_servers(
     models: Mapping[str, str], full: Write, load_names: Sequence[str]
-) -> list[tuple[str, Start, list[Scenario]]]:
-    def choose(scenarios: list[Scenario]) -> list[Scenario]:
-        return [each for each in scenarios if each.name in (load_names or [each.name])]
+) -> list[tuple[str, Start, list[Workload]]]:
+    def choose(workloads: list[Workload]) -> list[Workload]:
+        return [each for each in workloads if each.name in (load_names or [each.name])]
 
-    def ours(name: str, kind: str, scenarios: list[Scenario]) -> tuple[str, Start, list[Scenario]]:
-        scenarios = choose(scenarios)
-        return name, partial(_run_on_store, models, kind, scenarios, full), scenarios
+    def ours(name: str, kind: str, workloads: list[Workload]) -> tuple[str, Start, list[Workload]]:
+        workloads = choose(workloads)
+        return name, partial(_run_on_store, models, kind, workloads, full), workloads
 
-    def peer(name: str, variant: str, count: int) -> tuple[str, Start, list[Scenario]]:
+    def peer(name: str, variant: str, count: int) -> tuple[str, Start, list[Workload]]:
         start = partial(run_peer, models, name.lower(), variant)
-        return f"{name}, {variant}", start, choose(SCENARIOS[:count])
+        return f"{name}, {variant}", start, choose(WORKLOADS[:count])
 
     return [
-        ours("acclimate", "sqlite", SCENARIOS),
-        ours("acclimate, no store", "none", SCENARIOS[-1:]),
+        ours("acclimate", "sqlite", WORKLOADS),
+        ours("acclimate, no store", "none", WORKLOADS[-1:]),
         *(
-            [ours("acclimate, Redis", "redis", SCENARIOS[-1:])]
+            [ours("acclimate, Redis", "redis", WORKLOADS[-1:])]
             if shutil.which("redis-server")
             else []
         ),
-        peer("LitServe", "compiled", len(SCENARIOS)),
+        peer("LitServe", "compiled", len(WORKLOADS)),
         peer("mosec", "compiled", 3),
         peer("LitServe", "bf16", 2),
         peer("LitServe", "fp32", 2),
@@ -131,18 +131,18 @@ def main(
         click.echo(
             format_table(["load", "server", "images a second", "p50, ms", "p99, ms", "MB"], [])
         )
-        for name, start, scenarios in _list_servers(models, full, load_names):
-            if not scenarios or (only and name not in only):
+        for name, start, workloads in _list_servers(models, full, load_names):
+            if not workloads or (only and name not in only):
                 continue
-            loads = [(scenario, resized(scenario.size)) for scenario in scenarios]
+            loads = [(workload, resized(workload.size)) for workload in workloads]
             with start() as server:
-                for scenario, own_files in loads:
-                    traffic = Traffic(server, scenario, own_files)
+                for workload, own_files in loads:
+                    traffic = Traffic(server, workload, own_files)
                     found = asyncio.run(
                         traffic.measure(seconds=seconds, clients=clients, images_a_second=rate)
                     )
                     click.echo(
-                        f"| {scenario.name} | {name} | {found.images_a_second:.1f} "
+                        f"| {workload.name} | {name} | {found.images_a_second:.1f} "
                         f"| {found.p50:.0f} | {found.p99:.0f} | {found.peak_mb:.0f} |"
                     )
         if not only or "training" in only:

@@ -68,7 +68,7 @@ def time_steps(adapter: Adapter, files: Sequence[bytes], images: int) -> tuple[f
     source, device = adapter.encoder.source, adapter.encoder.device
     pictures = [Image.open(io.BytesIO(file)).convert("RGB") for file in files[:images]]
     crops = torch.stack(list(map(source.preprocessing.crop, pictures)))
-    learner = adapter.create_learner("pstarc")
+    learner = adapter.factory.create_learner("pstarc")
     lesson = Lesson(crops, torch.empty(0), torch.Generator(), learner.learning_rate)
     ours = time_call(partial(learner.step, lesson), 2)
 

@@ -14,7 +14,7 @@ from functools import partial
 import httpx
 import msgspec
 
-from benchmarks.harness import find_free_port, serving, wait_until
+from benchmarks.harness import as_form, find_free_port, serving, wait_until
 
 Post = Callable[[str, Sequence[bytes]], httpx.Request]
 
@@ -33,7 +33,7 @@ class Running:
 
 
 def post_to_acclimate(url: object, stream: str, files: Sequence[bytes]) -> httpx.Request:
-    form = [("images", ("photo.jpg", file)) for file in files]
+    form = as_form(files)
     return httpx.Request("POST", f"{url}/predict", params={"stream": stream}, files=form)
 
 

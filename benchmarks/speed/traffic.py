@@ -16,7 +16,7 @@ from benchmarks.speed.servers import Running
 
 
 @dataclass(frozen=True)
-class Scenario:
+class Workload:
     name: str
     images: int = 8
     """A request."""
@@ -30,14 +30,14 @@ class Scenario:
         return [f"{self.bank} {self.name} {number}" for number in range(self.streams)]
 
 
-SCENARIOS = [
-    Scenario("8 images"),
-    Scenario("1 image", images=1),
-    Scenario("64 images", images=64),
-    Scenario("thumbnails", size=(96, 72)),
-    Scenario("12 megapixels", size=(4000, 3000)),
-    Scenario("100 streams", streams=100),
-    Scenario("empty bank", bank="empty"),
+WORKLOADS = [
+    Workload("8 images"),
+    Workload("1 image", images=1),
+    Workload("64 images", images=64),
+    Workload("thumbnails", size=(96, 72)),
+    Workload("12 megapixels", size=(4000, 3000)),
+    Workload("100 streams", streams=100),
+    Workload("empty bank", bank="empty"),
 ]
 
 
@@ -65,9 +65,9 @@ def resize_all(files: Sequence[bytes], size: tuple[int, int] | None) -> Sequence
 
 
 class Traffic:
-    def __init__(self, server: Running, scenario: Scenario, files: Sequence[bytes]) -> None:
+    def __init__(self, server: Running, workload: Workload, files: Sequence[bytes]) -> None:
         self._server = server
-        self._scenario = scenario
+        self._workload = workload
         self._requests = self._write_requests(cycle(files))
         self._peak_mb = 0.0
 
@@ -76,19 +76,19 @@ class Traffic:
         limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
         async with httpx.AsyncClient(timeout=900, limits=limits) as self._client:
             # Each stream is seen once, and so is in memory.
-            for name in self._scenario.stream_names[1:]:
+            for name in self._workload.stream_names[1:]:
                 await self._send(self._server.post(name, self._first_files[:1]))
-            await self._saturate(seconds / 4, min(clients, 1 + 32 // self._scenario.images))
+            await self._saturate(seconds / 4, min(clients, 1 + 32 // self._workload.images))
             watching = asyncio.create_task(self._watch_memory())
             rate = await self._saturate(seconds, clients)
-            latencies = await self._pace(seconds, self._scenario.images / images_a_second)
+            latencies = await self._pace(seconds, self._workload.images / images_a_second)
             watching.cancel()
         p50, p99 = np.percentile(latencies, [50, 99]) * 1000
         return Figures(rate, p50, p99, self._peak_mb)
 
     def _write_requests(self, files: Iterator[bytes]) -> Iterator[httpx.Request]:
         self._first_files = [next(files)]
-        names, size = cycle(self._scenario.stream_names), self._scenario.images
+        names, size = cycle(self._workload.stream_names), self._workload.images
         return (self._server.post(name, list(islice(files, size))) for name in names)
 
     async def _send(self, request: httpx.Request | None = None) -> None:
@@ -105,7 +105,7 @@ class Traffic:
                 next(answered)
 
         await asyncio.gather(*(keep_posting() for _ in range(clients)))
-        return next(answered) * self._scenario.images / (time.perf_counter() - started)
+        return next(answered) * self._workload.images / (time.perf_counter() - started)
 
     async def _pace(self, seconds: float, interval: float) -> list[float]:
         async def post_at(due: float) -> float:

@@ -18,6 +18,8 @@ spec:
           - {name: Replica, num_replicas: 2}
   rayClusterConfig:
     rayVersion: "2.61.0"
+    # Workers follow num_replicas. KubeRay passes on no later change of their own count.
+    enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:
@@ -48,6 +50,8 @@ spec:
               - name: worker
                 image: acclimate:ray
                 envFrom: *settings
+                env:
+                  - {name: ACCLIMATE_DEVICE, value: cuda}
                 resources:
                   requests: &worker {cpu: "8", memory: 24Gi, nvidia.com/gpu: "1"}
                   limits: *worker

@@ -6,19 +6,18 @@ import contextlib
 from ray import serve
 
 from acclimate import SettingError, StateError
+from acclimate.options import StreamKey
 from acclimate_service.access import Access
 from acclimate_service.cli import read_environment
 from acclimate_service.logs import log_as_json
 from deploy.ray_serve.messages import Call, Reply
-
-Key = tuple[str, str]
 
 
 class Replica:
     def __init__(self) -> None:
         self._stack = contextlib.ExitStack()
         settings = read_environment()
-        if not (settings.server.state or "").startswith(("redis://", "rediss://")):
+        if "://" not in (settings.server.state or ""):
             raise SettingError("Replicas share their streams: set ACCLIMATE_STATE to a Redis URL.")
         access = Access.decide(settings.server, loopback_only=False)
         log_as_json(settings.server.log_level)
@@ -39,13 +38,11 @@ class Replica:
     async def read_metrics(self, call: Call) -> tuple[str, str]:
         return self._name, (await self.answer(call)).body.decode()
 
-    async def hand_over(self, key: Key, asker: str) -> None:
-        from acclimate.registry import StreamKey
-
+    async def hand_over(self, key: StreamKey, asker: str) -> None:
         # Not in a lane: all of them could be waiting for streams from the asker.
         if asker != self._name:
             with contextlib.suppress(StateError):
-                await asyncio.to_thread(self._registry.hand_over, StreamKey(*key))
+                await asyncio.to_thread(self._registry.hand_over, key)
 
     async def check_health(self) -> None:
         if not self._service.pipeline.healthy:
@@ -55,7 +52,7 @@ class Replica:
         """Ray Serve calls it once the replica has drained."""
         self._stack.close()
 
-    def _ask_for(self, key: Key) -> None:
+    def _ask_for(self, key: StreamKey) -> None:
         # A holder that has died cannot answer, and its lease runs out instead.
         with contextlib.suppress(TimeoutError):
             asking = self._everyone.broadcast("hand_over", key, self._name)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import io
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -17,23 +17,22 @@ from torch import nn
 from acclimate import options
 from acclimate.answers import build_predictions
 from acclimate.descriptions import MapPoint, ModelInfo, Moment, StoredImage, StreamInfo
-from acclimate.devices import choose_device, trains_in_bf16
+from acclimate.devices import choose_device, plain_modes
 from acclimate.encoder import Encoded, Encoder, PreparedImage, check_prepared
 from acclimate.errors import ModelError, SettingError
 from acclimate.export import export_model
 from acclimate.images import ImageInput, as_batch
-from acclimate.learners import Learner, find_learner
 from acclimate.learning import LearningSettings
 from acclimate.loading import PathLike, load_generics, load_source
+from acclimate.options import StreamKey
 from acclimate.predictions import Prediction
 from acclimate.preprocessing import Preprocessing
-from acclimate.registry import Registry, StreamKey
+from acclimate.registry import Registry
 from acclimate.search import choose_search
 from acclimate.signals import bank_map
-from acclimate.stream import Stream
+from acclimate.stream_factory import StreamFactory
 from acclimate.suggestions import suggest_rows
 from acclimate.support import check_method
-from acclimate.trainee import Trainee
 
 
 class Adapter:
@@ -69,21 +68,16 @@ class Adapter:
         # Settings are checked first: a typo should not cost a download.
         if not generic:
             raise SettingError(f"Give at least one generic extractor, such as {options.GENERIC}.")
-        self.method = options.check_choice("method", method, options.METHODS)
-        self.learning = LearningSettings(
+        options.check_choice("method", method, options.METHODS)
+        learning = LearningSettings(
             learner=learner, guard=guard, step_images=step_images, learning_rate=learning_rate
         )
-        self.shadow_by_default = shadow
-        self.keeps_thumbnails = thumbnails
-        self._bank_capacity = options.check_count("bank_capacity", bank_capacity)
-        self.registry = Registry(
-            self._create,
-            options.check_count("max_streams", max_streams),
-            options.check_count("stream_memory", stream_memory),
-        )
+        options.check_count("bank_capacity", bank_capacity)
+        options.check_count("max_streams", max_streams)
+        options.check_count("stream_memory", stream_memory)
         options.check_choice("precision", precision, options.PRECISIONS)
         chosen_device = choose_device(device)
-        self.search = choose_search(search, chosen_device)
+        chosen_search = choose_search(search, chosen_device)
 
         with torch.inference_mode(False):
             source = load_source(
@@ -92,6 +86,11 @@ class Adapter:
             check_method(source, method)
             self.encoder = Encoder(source, load_generics(generic), chosen_device, precision)
         self.labels = source.labels
+        self.factory = StreamFactory(self.encoder, chosen_search, method, learning, bank_capacity)
+        self.registry = Registry(self.factory.create, max_streams, stream_memory)
+        """A server puts one that stores its streams in the place of this one."""
+        self.shadow_by_default = shadow
+        self.keeps_thumbnails = thumbnails
         self.on_step: Callable[[str | None], object] = lambda harm: None
         """Called after each step of any learner, with the reason if it was undone."""
         self.on_drift: Callable[[int], object] = lambda changes: None
@@ -99,7 +98,7 @@ class Adapter:
         self._owner = ""
         self.decoders = ThreadPoolExecutor(torch.get_num_threads(), thread_name_prefix="decode")
         # A learner that does not suit the model fails now, not at the first image.
-        self.registry.check_memory(self._create("").count_bytes())
+        self.registry.check_memory(self.factory.create("").count_bytes())
 
     def predict(
         self,
@@ -142,7 +141,7 @@ class Adapter:
         }
         with self._plain_modes(), self.registry.change(self.key(stream)) as opened:
             opened.pin(classes)
-        return self.complete(opened.describe())
+        return self.resolve_shadow(opened.describe())
 
     def suggest(
         self, count: int = options.SUGGESTIONS, *, stream: str = options.STREAM
@@ -160,15 +159,15 @@ class Adapter:
         with self._plain_modes():
             batch = self.encoder.encode(self._prepare(Image.new("RGB", (64, 64), "grey")))
             _check_finite(batch)
-            Stream("", method=self.method, bank_capacity=1, search=self.search).answer(batch)
+            self.factory.create_bare("", self.factory.method, 1).answer(batch)
 
     def model(self) -> ModelInfo:
         encoder = self.encoder
         return ModelInfo(
             model=Path(encoder.source.name).name,
             generic=[Path(generic.name).name for generic in encoder.generics],
-            method=self.method,
-            learner=self.learning.learner,
+            method=self.factory.method,
+            learner=self.factory.learning.learner,
             device=str(encoder.device),
             precision=encoder.engines[0].precision,
             engines=list(map(str, encoder.engines)),
@@ -181,10 +180,10 @@ class Adapter:
         names = sorted(self.registry.list_names(self._owner))
         names = [name for name in names if search.casefold() in name.casefold()][:limit]
         found = self.registry.describe_some(self._owner, names)
-        return [self.complete(found[name]) for name in names if name in found]
+        return [self.resolve_shadow(found[name]) for name in names if name in found]
 
     def describe(self, stream: str = options.STREAM) -> StreamInfo:
-        return self.complete(self.registry.describe(self.key(stream)))
+        return self.resolve_shadow(self.registry.describe(self.key(stream)))
 
     def history(self, stream: str = options.STREAM) -> list[Moment]:
         """The stream's signals over time, oldest first."""
@@ -215,10 +214,11 @@ class Adapter:
         return self.registry.shadows.get(self._owner, self.shadow_by_default)
 
     def set_shadow(self, shadow: bool) -> None:
-        self.registry.set_shadow(self._owner, None if shadow == self.shadow_by_default else shadow)
+        # Live by default needs no entry, and one would outvote a later start in shadow mode.
+        self.registry.set_shadow(self._owner, shadow if shadow or self.shadow_by_default else None)
 
-    def complete(self, info: StreamInfo) -> StreamInfo:
-        """Fills in what a stream does not know by itself."""
+    def resolve_shadow(self, info: StreamInfo) -> StreamInfo:
+        """A stream knows only its own setting, and not the server's."""
         return replace(info, shadow=self._find_shadow(info.own_shadow))
 
     def configure(
@@ -251,10 +251,10 @@ class Adapter:
                 "learning_rate": learning_rate,
             }
             changes: dict[str, Any] = {name: new for name, new in given.items() if new is not None}
-            opened.use_learner(replace(now, **changes), self.create_learner)
+            opened.use_learner(replace(now, **changes), self.factory.create_learner)
             opened.use_method(method or opened.method)
             opened.chosen |= changes.keys() | ({"method"} if method else set())
-        return self.complete(opened.describe())
+        return self.resolve_shadow(opened.describe())
 
     def export(self, folder: PathLike, *, stream: str = options.STREAM) -> None:
         """Writes the weights of the stream's learner as a new timm folder."""
@@ -270,7 +270,9 @@ class Adapter:
             self.registry.forget(self.key(stream))
 
     def for_owner(self, owner: str) -> Self:
-        """The same models, with a set of streams that no other owner sees."""
+        """The same models, with a set of streams that no other owner sees. Do not keep it: it
+        would miss a later change of the registry or the hooks.
+        """
         view = copy.copy(self)
         view._owner = owner
         return view
@@ -278,26 +280,8 @@ class Adapter:
     def key(self, stream: str) -> StreamKey:
         return StreamKey(self._owner, stream)
 
-    def apply_defaults(self, stream: Stream) -> None:
-        """For all that was not chosen for the stream itself. What it has learned is never lost."""
-        if "method" not in stream.chosen:
-            stream.use_method(self.method)
-        if not stream.learning:
-            own = {name: getattr(stream.settings, name) for name in stream.chosen - {"method"}}
-            stream.use_learner(replace(self.learning, **own), self.create_learner)
-
-    def create_learner(self, name: str) -> Learner:
-        encoder = self.encoder
-        bf16 = trains_in_bf16(encoder.device, encoder.precision)
-        with self._plain_modes():
-            return find_learner(name)(Trainee(encoder.source, encoder.device, bf16=bf16))
-
-    @contextlib.contextmanager
-    def _plain_modes(self) -> Iterator[None]:
-        """A bank outlives a call, so the caller's torch modes must not reach its tensors."""
-        plain_precision = torch.autocast(self.encoder.device.type, enabled=False)
-        with torch.inference_mode(False), torch.no_grad(), plain_precision:
-            yield
+    def _plain_modes(self) -> contextlib.AbstractContextManager[None]:
+        return plain_modes(self.encoder.device)
 
     def _find_shadow(self, own: bool | None) -> bool:
         return self.shadow if own is None else own
@@ -309,17 +293,6 @@ class Adapter:
         else:
             results = list(map(self.encoder.try_prepare, batch))
         return check_prepared(results)
-
-    def _create(self, name: str) -> Stream:
-        stream = Stream(
-            name,
-            method=self.method,
-            bank_capacity=self._bank_capacity,
-            search=self.search,
-            class_names=self.labels.names,
-        )
-        self.apply_defaults(stream)
-        return stream
 
 
 def _check_finite(batch: Encoded) -> None:

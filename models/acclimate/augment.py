@@ -13,7 +13,7 @@ _BLUR_RADIUS = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
-    """The defaults are the strong view of MoCo v2, which both papers use."""
+    """The defaults are the strong view of MoCo v2, as in the papers of pSTarC and robust-knn."""
 
     smallest_area: float = 0.2
     jitter: float = 0.4

@@ -52,9 +52,9 @@ class Bank:
     confidence = Column()
     reliability = Column()
     """The source's own probability for that answer."""
-    served = Column()
+    adapted = Column()
     """The last adapted answer from before the row had a label, a learner's part included."""
-    served_confidence = Column()
+    adapted_confidence = Column()
     label = Column()
     """The class given as feedback, or UNLABELLED."""
 
@@ -114,15 +114,15 @@ class Bank:
         backing = self.logits[rows].softmax(1).gather(1, self.answer[rows, None])
         self.reliability[rows] = backing.flatten()
 
-    def note_served(self, rows: Tensor, answers: Tensor) -> None:
+    def note_adapted(self, rows: Tensor, answers: Tensor) -> None:
         blind = ~self.is_labelled[rows]
-        self.served_confidence[rows[blind]], self.served[rows[blind]] = answers[blind].max(1)
+        self.adapted_confidence[rows[blind]], self.adapted[rows[blind]] = answers[blind].max(1)
 
     def describe_rows(self, rows: Sequence[int]) -> list[StoredImage]:
         if not rows:
             return []
         index = list(rows)
-        columns = self.logits[index].argmax(1), self.served[index], self.label[index]
+        columns = self.logits[index].argmax(1), self.adapted[index], self.label[index]
         return [
             StoredImage(self.ids[row], source, adapted, None if label == UNLABELLED else label)
             for row, (source, adapted, label) in zip(
@@ -159,13 +159,14 @@ class Bank:
             self.label_revision += 1
 
     def restore(self, ids: list[str], columns: dict[str, Tensor]) -> None:
-        if ids and "served" not in columns:
-            # Stored before answers were kept apart from their labels.
-            columns |= {"served": columns["answer"].clone()}
-            columns |= {"served_confidence": columns["confidence"].clone()}
         self.ids, self.columns = ids, columns
         self._rows = {id_: row for row, id_ in enumerate(ids)}
         self.label_count = int(self.is_labelled.sum()) if ids else 0
+        # In format 1, these two columns may be missing or out of date.
+        if len(columns.get("adapted", ())) != len(ids):
+            is_its_label = self.is_labelled & (self.confidence == 1)
+            columns["adapted"] = self.logits.argmax(1).where(is_its_label, self.answer)
+            columns["adapted_confidence"] = self.confidence.clone()
 
     def _store(self, batch: Encoded, kept: list[int]) -> None:
         confidence, answer = batch.logits.softmax(1).max(1)
@@ -180,8 +181,8 @@ class Bank:
             "answer": answer,
             "confidence": confidence,
             "reliability": confidence,
-            "served": answer,
-            "served_confidence": confidence,
+            "adapted": answer,
+            "adapted_confidence": confidence,
             "label": torch.full_like(answer, UNLABELLED),
         }
         if "learned_logits" in self.columns:
@@ -242,6 +243,7 @@ class LearnedBank(Bank):
     source_features = Column(_LEARNED["source_features"])
 
     def __init__(self, bank: Bank) -> None:
+        # Not a copy: a change through either is a change of both.
         self.__dict__ = bank.__dict__
 
     def note_outputs(self, rows: Tensor, logits: Tensor, features: Tensor) -> None:

@@ -1,5 +1,8 @@
 """What this machine can compute on."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 from acclimate.errors import SettingError
@@ -19,6 +22,13 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return torch.cpu._is_avx512_bf16_supported()
+
+
+@contextlib.contextmanager
+def plain_modes(device: torch.device) -> Iterator[None]:
+    """A bank outlives a call, so the caller's torch modes must not reach its tensors."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
 
 
 def trains_in_bf16(device: torch.device, precision: str) -> bool:

@@ -101,7 +101,7 @@ class Encoder:
             return f"{image!s}: {error}" if isinstance(image, str | os.PathLike) else str(error)
 
     def encode(self, images: Sequence[PreparedImage]) -> Encoded:
-        crops, ((logits, features), *generics) = self._run(images, first_model=0)
+        crops, ((logits, features), *generics) = self._run(images, with_source=True)
         return Encoded(
             [image.id for image in images],
             logits,
@@ -112,10 +112,10 @@ class Encoder:
 
     def extract(self, images: Sequence[PreparedImage]) -> Tensor:
         """The generic features alone."""
-        return join_features([features for (features,) in self._run(images, first_model=1)[1]])
+        return join_features([features for (features,) in self._run(images, with_source=False)[1]])
 
     def _run(
-        self, images: Sequence[PreparedImage], first_model: int
+        self, images: Sequence[PreparedImage], *, with_source: bool
     ) -> tuple[Tensor, list[list[Tensor]]]:
         """The source's crops, and each model's outputs. Out of memory, it tries half as many."""
         size = min(len(images), _LARGEST_RUN)
@@ -123,7 +123,7 @@ class Encoder:
             try:
                 with self._lock:
                     parts = [
-                        self._run_part(images[start : start + size], first_model)
+                        self._run_part(images[start : start + size], with_source)
                         for start in range(0, len(images), size)
                     ]
                 break
@@ -131,19 +131,21 @@ class Encoder:
                 if size == 1:
                     raise
             size = (size + 1) // 2
-        crops, *outputs = zip(*parts, strict=True)
-        return torch.cat([each for (each,) in crops]), [join_passes(list(o)) for o in outputs]
+        crops, outputs = zip(*parts, strict=True)
+        return torch.cat(crops), [join_passes(list(each)) for each in zip(*outputs, strict=True)]
 
-    def _run_part(self, images: Sequence[PreparedImage], first_model: int) -> list[list[Tensor]]:
+    def _run_part(
+        self, images: Sequence[PreparedImage], with_source: bool
+    ) -> tuple[Tensor, list[list[Tensor]]]:
         crops = self._crop(images)
         if self._last_batch:
             # One batch is launched ahead. Any more, and waiting requests would never merge.
             self._last_batch.synchronize()
-        pairs = list(zip(self.models, self.engines, strict=True))[first_model:]
+        pairs = list(zip(self.models, self.engines, strict=True))[0 if with_source else 1 :]
         waits = [engine.start(crops[model.preprocessing]) for model, engine in pairs]
         if self._last_batch:
             self._last_batch.record(torch.cuda.current_stream(self.device))
-        return [[crops[self.source.preprocessing]], *(wait() for wait in waits)]
+        return crops[self.source.preprocessing], [wait() for wait in waits]
 
     def _crop(self, images: Sequence[PreparedImage]) -> dict[Preprocessing, Tensor]:
         pictures = [image.pixels for image in images if image.pixels is not None]

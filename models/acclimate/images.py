@@ -107,7 +107,7 @@ def _read(image: object) -> bytes | bytearray:
 def _formats_for(data: bytes | bytearray) -> tuple[str, ...]:
     if data[4:8] != b"ftyp":
         return FORMATS
-    # Imported late, so that the library runs with only torch and timm installed.
+    # Imported late, since it is slow to load and few files need it.
     import pillow_heif
 
     pillow_heif.register_heif_opener()

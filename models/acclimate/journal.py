@@ -3,21 +3,18 @@
 docs/state.md describes the format. It holds no pickle and no pixels.
 """
 
-import json
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any, Self
 
-import numpy as np
-import safetensors.torch
+import safetensors
 import torch
 from torch import Tensor
 
 from acclimate.errors import StateError, first_line
 from acclimate.guard import Record
 from acclimate.learning import CreateLearner, LearningSettings
-from acclimate.search import Search
+from acclimate.records import pack, seal, split_rows, unpack, unseal
 from acclimate.signals.recent_answers import measure_accuracy
 from acclimate.stream import Stream
 
@@ -25,8 +22,6 @@ FORMAT = 1
 
 Changes = dict[str, bytes | None]
 """New contents, by part. None removes the part."""
-
-_DTYPES = {"float32": torch.float32, "float16": torch.float16}
 
 
 class Journal:
@@ -68,30 +63,24 @@ class Journal:
         cls,
         name: str,
         parts: Mapping[str, bytes],
-        *,
-        search: Search,
+        create_stream: Callable[[str, str, int], Stream],
         create_learner: CreateLearner,
         device: torch.device,
-        class_names: Sequence[str] = (),
     ) -> Self:
+        """`create_stream` takes a name, a method and a bank's capacity."""
         try:
-            head, columns = _unpack(parts["head"], device)
+            head, columns = unpack(parts["head"], device)
             if head["format"] != FORMAT:
                 raise ValueError(f"its format is {head['format']}, and this release reads {FORMAT}")
-            stream = Stream(
-                name,
-                method=head["method"],
-                bank_capacity=head["capacity"],
-                search=search,
-                class_names=class_names,
-            )
+            stream = create_stream(name, head["method"], head["capacity"])
             stream.use_learner(LearningSettings(**head["learning"]), create_learner)
             journal = cls(stream)
             advantages = columns.pop("advantages", None)
-            journal._restore_bank(head, columns, parts, device)
-            journal._restore_findings(parts, device)
+            journal._restore_head(head, columns, parts, device)
+            journal._restore_methods(parts, device)
+            journal._restore_monitor(parts, device)
             journal._restore_learner(head, advantages, parts, device)
-        except (KeyError, ValueError, TypeError, safetensors.SafetensorError) as error:
+        except (LookupError, ValueError, TypeError, safetensors.SafetensorError) as error:
             raise StateError(
                 f"The stored stream {name!r} cannot be read ({first_line(error)})."
             ) from error
@@ -108,7 +97,7 @@ class Journal:
             return {}
         joined = torch.cat([column[rows].view(torch.uint8) for column in wide.values()], dim=1)
         contents = joined.cpu().numpy()
-        return {f"row/{row}": _seal(contents[at].tobytes()) for at, row in enumerate(rows)}
+        return {f"row/{row}": seal(contents[at].tobytes()) for at, row in enumerate(rows)}
 
     def _encode_head(self) -> bytes:
         stream, bank, learning = self.stream, self.stream.bank, self.stream.learning
@@ -130,7 +119,7 @@ class Journal:
         if learning:
             notes |= {"steps": learning.steps, "rollbacks": learning.rollbacks}
             tensors["advantages"] = learning.record.advantages
-        return _pack(notes, tensors)
+        return pack(notes, tensors)
 
     def _save_methods(self) -> dict[str, tuple[dict[str, Any], dict[str, Tensor]]]:
         states = {
@@ -155,7 +144,7 @@ class Journal:
         changes: Changes = {}
         for part, (notes, tensors) in self._save_methods().items():
             if self._stamps.get(part) != notes:
-                changes[part], self._stamps[part] = _pack(notes, tensors), notes
+                changes[part], self._stamps[part] = pack(notes, tensors), notes
         return changes
 
     def _collect_learner(self) -> Changes:
@@ -164,12 +153,12 @@ class Journal:
             return {}
         # A part for each tensor, since stores limit the size of a value.
         changes: Changes = {
-            f"weights/{name}": _pack({}, {"value": tensor})
+            f"weights/{name}": pack({}, {"value": tensor})
             for name, tensor in learning.learner.tensors().items()
         }
         self._learner_parts = set(changes)
         notes = {"steps": learning.steps, "last_step_harmed": learning.last_step_harmed}
-        changes["learner"], self._stamps["learner"] = _pack(notes, {}), notes
+        changes["learner"], self._stamps["learner"] = pack(notes, {}), notes
         return changes
 
     def _collect_monitor(self) -> Changes:
@@ -177,9 +166,9 @@ class Journal:
         if monitor.looked_at == self._looked_at:
             return {}
         self._looked_at = monitor.looked_at
-        return {"monitor": _pack(*monitor.save())}
+        return {"monitor": pack(*monitor.save())}
 
-    def _restore_bank(
+    def _restore_head(
         self,
         head: dict[str, Any],
         columns: dict[str, Tensor],
@@ -189,22 +178,24 @@ class Journal:
         stream, bank, self._layout = self.stream, self.stream.bank, head["row_layout"]
         stream.images, stream.changed = head["images"], head["changed"]
         stream.chosen, stream.shadow = frozenset(head["chosen"]), head.get("shadow")
-        rows = [_unseal(parts[f"row/{row}"]) for row in range(len(head["ids"]))]
-        bank.restore(head["ids"], columns | _split_rows(rows, self._layout, device))
+        rows = [unseal(parts[f"row/{row}"]) for row in range(len(head["ids"]))]
+        bank.restore(head["ids"], columns | split_rows(rows, self._layout, device))
         bank.clock, bank.label_revision = head["clock"], head["label_revision"]
         stream.measured_accuracy = measure_accuracy(bank)
 
-    def _restore_findings(self, parts: Mapping[str, bytes], device: torch.device) -> None:
+    def _restore_methods(self, parts: Mapping[str, bytes], device: torch.device) -> None:
         stream = self.stream
         for part, content in parts.items():
             kind, _, method = part.partition("/")
             if kind in ("method", "learned-method"):
-                notes, tensors = _unpack(content, device)
+                notes, tensors = unpack(content, device)
                 stream.find_method(method, learned=kind != "method").load(notes, tensors)
                 self._stamps[part] = notes
-            elif kind == "monitor":
-                stream.monitor.load(*_unpack(content, device), stream.method)
-                self._looked_at = stream.monitor.looked_at
+
+    def _restore_monitor(self, parts: Mapping[str, bytes], device: torch.device) -> None:
+        if "monitor" in parts:
+            self.stream.monitor.load(*unpack(parts["monitor"], device), self.stream.method)
+            self._looked_at = self.stream.monitor.looked_at
 
     def _restore_learner(
         self,
@@ -216,46 +207,11 @@ class Journal:
         if not (learning := self.stream.learning):
             return
         if "learner" in parts:
-            notes = self._stamps["learner"] = _unpack(parts["learner"], device)[0]
+            notes = self._stamps["learner"] = unpack(parts["learner"], device)[0]
             learning.steps, learning.last_step_harmed = notes["steps"], notes["last_step_harmed"]
             for part, tensor in learning.learner.tensors().items():
-                tensor.copy_(_unpack(parts[f"weights/{part}"], device)[1]["value"])
+                tensor.copy_(unpack(parts[f"weights/{part}"], device)[1]["value"])
                 self._learner_parts.add(f"weights/{part}")
         learning.rollbacks = head["rollbacks"]
         # After a crash the weights can be older than the record, which then says nothing.
         learning.record = Record(advantages if learning.steps == head["steps"] else None)
-
-
-def _split_rows(
-    rows: list[memoryview], layout: list[list[Any]], device: torch.device
-) -> dict[str, Tensor]:
-    if not rows:
-        return {}
-    joined = torch.from_numpy(np.stack([np.frombuffer(row, np.uint8) for row in rows]))
-    pieces = joined.split([_DTYPES[dtype].itemsize * width for _, dtype, width in layout], dim=1)
-    return {
-        name: piece.flatten().clone().view(_DTYPES[dtype]).view(len(rows), width).to(device)
-        for (name, dtype, width), piece in zip(layout, pieces, strict=True)
-    }
-
-
-def _pack(notes: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> bytes:
-    content = safetensors.torch.save({name: each.contiguous() for name, each in tensors.items()})
-    return _seal(json.dumps(notes).encode() + b"\n" + content)
-
-
-def _unpack(part: bytes, device: torch.device) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    notes, _, content = bytes(_unseal(part)).partition(b"\n")
-    tensors = safetensors.torch.load(content)
-    return json.loads(notes), {name: each.to(device, copy=True) for name, each in tensors.items()}
-
-
-def _seal(content: bytes) -> bytes:
-    return zlib.crc32(content).to_bytes(4) + content
-
-
-def _unseal(part: bytes) -> memoryview:
-    content = memoryview(part)[4:]
-    if zlib.crc32(content).to_bytes(4) != part[:4]:
-        raise ValueError("a checksum does not match")
-    return content

@@ -1,6 +1,7 @@
 """Defaults and choices. Free of torch, so that a command line can show them at once."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from acclimate.errors import SettingError
 
@@ -35,6 +36,11 @@ LEARNERS = {
 }
 STEP_IMAGES = 64
 MAX_STEP_IMAGES = 256
+
+
+class StreamKey(NamedTuple):
+    owner: str
+    name: str
 
 
 def check_choice(setting: str, value: str, choices: Collection[str]) -> str:

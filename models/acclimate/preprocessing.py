@@ -1,5 +1,6 @@
 """A model's own way from a picture to its input tensor."""
 
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -46,7 +47,7 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         # Lists and a lone side are what people write, and a key must be hashable.
-        object.__setattr__(self, "size", tuple(np.broadcast_to(self.size, 2).tolist()))
+        object.__setattr__(self, "size", tuple(map(operator.index, np.broadcast_to(self.size, 2))))
         object.__setattr__(self, "mean", tuple(map(float, self.mean)))
         object.__setattr__(self, "std", tuple(map(float, self.std)))
 

@@ -3,18 +3,13 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from acclimate import options
 from acclimate.descriptions import StreamInfo
 from acclimate.errors import TooManyStreamsError, UnknownStreamError
+from acclimate.options import StreamKey
 from acclimate.stream import Stream
-
-
-class StreamKey(NamedTuple):
-    owner: str
-    name: str
 
 
 class Registry:
@@ -26,7 +21,7 @@ class Registry:
         self.memory_mb = memory_mb
         self.streams: dict[StreamKey, Stream] = {}
         self.shadows: dict[str, bool] = {}
-        """By owner: shadow mode, where it is not what the server was started with."""
+        """By owner: shadow mode, where it was switched after the start."""
         self.bytes_held = 0
         self._sizes: dict[StreamKey, int] = {}
         self._locks = WeakValueDictionary[StreamKey, threading.RLock]()
@@ -94,7 +89,8 @@ class Registry:
         if not stream:
             if not create:
                 raise self._unknown(key)
-            self._check_count(key, len(self.streams))
+            options.check_stream_name(key.name)
+            self._check_count(len(self.streams))
             stream = self.create(key.name)
         if create and len(stream.bank) < stream.bank.capacity:
             self.check_memory(self._bytes_with(key, stream))
@@ -102,6 +98,7 @@ class Registry:
         return stream
 
     def _commit(self, key: StreamKey, stream: Stream) -> None:
+        """Makes a change last, or raises. In memory, it only has to fit."""
         if stream.count_bytes() > self._sizes.get(key, 0):
             self.check_memory(self._bytes_with(key, stream))
 
@@ -119,8 +116,7 @@ class Registry:
                 self._sizes[key] = stream.count_bytes()
                 self.bytes_held += self._sizes[key]
 
-    def _check_count(self, key: StreamKey, count: int) -> None:
-        options.check_stream_name(key.name)
+    def _check_count(self, count: int) -> None:
         if count >= self.max_streams:
             raise TooManyStreamsError(
                 f"The limit of {self.max_streams} streams is reached: "

@@ -1,6 +1,7 @@
 """One flow of related images, with its own bank, method and learner."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +28,12 @@ _SECOND_OPINION = "consensus"
 _BYTES_A_STREAM, _BYTES_AN_ID = 16_384, 200
 
 
+class _MethodKey(NamedTuple):
+    name: str
+    learned: bool
+    """Whether it reads the learner's outputs."""
+
+
 class Stream:
     def __init__(
         self,
@@ -45,8 +52,7 @@ class Stream:
         """The settings that were given for this stream. The others follow the server's."""
         self.learning: Learning | None = None
         self.images = self.changed = 0
-        self.methods: dict[tuple[str, bool], Method] = {}
-        """By name, and by whether it reads the learner's outputs."""
+        self.methods: dict[_MethodKey, Method] = {}
         self.shadow: bool | None = None
         """None follows the server."""
         self.monitor = Monitor(self.bank, class_names)
@@ -64,7 +70,7 @@ class Stream:
             is_off = settings.learner == options.NO_LEARNER
             self.learning = None if is_off else Learning(create, settings)
             LearnedBank(self.bank).forget_outputs()
-            self.methods = {key: each for key, each in self.methods.items() if not key[1]}
+            self.methods = {key: each for key, each in self.methods.items() if not key.learned}
         elif self.learning:
             self.learning.settings = settings
         self.settings = settings
@@ -110,6 +116,7 @@ class Stream:
             steps=learning.steps if learning else 0,
             rollbacks=learning.rollbacks if learning else 0,
             learner_in_use=bool(learning and learning.in_use),
+            shadow=bool(self.shadow),
             own_shadow=self.shadow,
             signals=self.monitor.signals,
             measured_accuracy=self.measured_accuracy,
@@ -127,7 +134,7 @@ class Stream:
         for start in range(0, len(usable), step):
             positions = usable[start : start + step]
             rows, method, answers[positions] = self._answer_part(batch.select(positions))
-            self.bank.note_served(rows, answers[positions])
+            self.bank.note_adapted(rows, answers[positions])
             self.monitor.update(self.images + positions[-1] + 1, self.method)
             if explain:
                 for position, found in zip(positions, self._explain(method, rows), strict=True):
@@ -137,10 +144,10 @@ class Stream:
         return Answers(answers, neighbours)
 
     def find_method(self, name: str, *, learned: bool = False) -> Method:
-        if (name, learned) not in self.methods:
+        if (key := _MethodKey(name, learned)) not in self.methods:
             bank = LearnedBank(self.bank) if learned else self.bank
-            self.methods[name, learned] = create_method(name, bank, self._search)
-        return self.methods[name, learned]
+            self.methods[key] = create_method(name, bank, self._search)
+        return self.methods[key]
 
     def _answer_part(self, batch: Encoded) -> tuple[Tensor, Method, Tensor]:
         clock, method = self.bank.clock, self.find_method(self.method)
@@ -152,6 +159,17 @@ class Stream:
             return rows, method, answers
         second = self.find_method(_SECOND_OPINION)
         opinions = answers if second is method else second.label(rows)
+        outputs = self.learning.observe(self._list_sightings(batch, rows, opinions, clock))
+        if not self.learning.in_use:
+            return rows, method, answers
+        LearnedBank(self.bank).note_outputs(rows, *outputs)
+        method = self.find_method(self.method, learned=True)
+        return rows, method, method.label(rows)
+
+    def _list_sightings(
+        self, batch: Encoded, rows: Tensor, opinions: Tensor, clock: int
+    ) -> list[Sighting]:
+        """`clock` is the bank's from before the batch."""
         fresh = set(rows[(self.bank.arrival[rows] >= clock) & ~self.bank.is_echo[rows]].tolist())
         sightings = []
         for at, row in enumerate(rows.tolist()):
@@ -159,16 +177,11 @@ class Stream:
             # A copy, or one gathered crop would keep its whole batch in memory.
             sightings.append(Sighting(batch.crops[at].clone(), *frozen, opinions[at], row in fresh))
             fresh.discard(row)
-        outputs = self.learning.observe(sightings)
-        if not self.learning.in_use:
-            return rows, method, answers
-        LearnedBank(self.bank).note_outputs(rows, *outputs)
-        method = self.find_method(self.method, learned=True)
-        return rows, method, method.label(rows)
+        return sightings
 
     def _drop_unused_methods(self) -> None:
         used = {self.method, _SECOND_OPINION} if self.learning else {self.method}
-        self.methods = {key: each for key, each in self.methods.items() if key[0] in used}
+        self.methods = {key: each for key, each in self.methods.items() if key.name in used}
 
     def _explain(self, method: Method, rows: Tensor) -> list[list[Neighbour]]:
         say, found = method.explain(rows).topk(min(_NEIGHBOURS_SHOWN, len(self.bank)))

@@ -9,11 +9,11 @@ from starlette.staticfiles import StaticFiles
 from acclimate_service import paths
 from acclimate_service.access import Access, CheckAccess
 from acclimate_service.body_limit import LimitBody
+from acclimate_service.error_handlers import install_error_handlers
 from acclimate_service.limits import Limits
-from acclimate_service.logs import LogRequests
 from acclimate_service.open_inference import routes as open_inference
 from acclimate_service.pipeline import Pipeline
-from acclimate_service.replies import install_error_handlers
+from acclimate_service.request_log import LogRequests
 from acclimate_service.routes import monitoring, page, predict, streams
 
 
@@ -34,5 +34,5 @@ def create_app(pipeline: Pipeline, access: Access, limits: Limits) -> FastAPI:
     install_error_handlers(app)
     app.add_middleware(LimitBody, allowed=limits)
     app.add_middleware(CheckAccess, access=access)
-    app.add_middleware(LogRequests)
+    app.add_middleware(LogRequests, metrics=pipeline.metrics)
     return app

@@ -12,8 +12,8 @@ from acclimate_service.access import Access
 from acclimate_service.app import create_app
 from acclimate_service.pipeline import Pipeline
 from acclimate_service.settings import Settings
-from acclimate_service.state import keep_streams
 from acclimate_service.storage.keeper import Keeper
+from acclimate_service.storage.keeping import keep_streams
 
 
 @dataclass(frozen=True)

@@ -1,29 +1,15 @@
 """Bounds a request's body: its size, its time to arrive, and the bytes of all requests together."""
 
 import asyncio
-import re
 
-import numpy as np
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from acclimate_service import limits
+from acclimate_service.json_bodies import check_nesting
 from acclimate_service.limits import Limits
 from acclimate_service.paths import takes_images
-
-_ALL_BUT_BRACKETS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
-
-
-def check_nesting(json_text: bytes) -> None:
-    brackets = np.frombuffer(_ALL_BUT_BRACKETS.sub(b"", json_text), np.uint8)
-    if (
-        np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0)
-        > limits.MAX_JSON_DEPTH
-    ):
-        raise HTTPException(
-            413, f"The JSON nests deeper than the limit of {limits.MAX_JSON_DEPTH}."
-        )
 
 
 class LimitBody:

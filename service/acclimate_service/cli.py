@@ -11,7 +11,7 @@ import click
 from click.core import ParameterSource
 
 from acclimate import AcclimateError, SettingError, options
-from acclimate.offline.schedule import RECIPES, VOTERS, Schedule
+from acclimate.offline.schedule import RECIPES, VOTING_METHODS, Schedule
 from acclimate_service import limits
 from acclimate_service.limits import Limits
 from acclimate_service.settings import STREAM_SERIES, Settings, take
@@ -146,7 +146,9 @@ def download(folder: Path) -> None:
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="A new timm folder.")
 @_model_settings
 @click.option("--recipe", type=click.Choice(RECIPES), default=Schedule.recipe)
-@click.option("--method", type=click.Choice(VOTERS), default=Schedule.method, help="Pseudolabels.")
+@click.option(
+    "--method", type=click.Choice(VOTING_METHODS), default=Schedule.method, help="Pseudolabels."
+)
 @click.option("--epochs", type=_COUNT, default=Schedule.epochs)
 @click.option("--batch-size", type=click.IntRange(min=2), default=Schedule.batch_size)
 @click.option("--learning-rate", type=_RATE, help="[default: 0.05 with BatchNorm, else 0.002]")

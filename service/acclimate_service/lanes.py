@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from acclimate.registry import StreamKey
+from acclimate.options import StreamKey
 
 T = TypeVar("T")
 Lane = Literal["label", "step", "slow"]

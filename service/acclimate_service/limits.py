@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 MAX_IMAGES = 512
+# Of a form or a JSON list. Well past the limit on images, whose refusal is the clearer one.
+MAX_PARTS = 10_000
 MAX_REQUEST_PIXELS = 4_000_000_000
 MAX_JSON_DEPTH = 16
 MAX_CONTROL_BODY_MB = 1

@@ -54,14 +54,13 @@ class Metrics:
             lambda: adapter.registry.bytes_held
         )
         self.ready = gauge("ready", "0 once the models fail on every input.")
-        adapter.on_drift = counter("drift_changes", "Change points in all streams.").inc
+        self.drift_changes = counter("drift_changes", "Change points in all streams.")
         self._store_failing = gauge("store_failing", "1 while the store cannot be written.")
         self._unsaved = gauge("unsaved_streams", "Streams with changes that are not stored.")
         self._steps = counter("learner_steps", "Steps of all learners.")
         self._rollbacks = counter("rollbacks", "Steps that were undone.", "reason")
         for reason in REASONS:
             self._rollbacks.labels(reason)
-        adapter.on_step = self._count_step
         self._images = counter("images", "Images answered.")
         self._changed = counter("changed_answers", "Answers that differ from the source's.")
         self._changed_ratio = gauge("changed_ratio", "Share of changed answers since the start.")
@@ -95,7 +94,7 @@ class Metrics:
         self._store_failing.set_function(lambda: keeper.is_failing)
         self._unsaved.set_function(keeper.count_unsaved)
 
-    def _count_step(self, harm: str | None) -> None:
+    def count_step(self, harm: str | None) -> None:
         self._steps.inc()
         if harm:
             self._rollbacks.labels(harm).inc()

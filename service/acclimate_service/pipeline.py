@@ -11,8 +11,7 @@ from acclimate.encoder import Encoded, PreparedImage, check_prepared
 from acclimate.errors import first_line
 from acclimate.images import MAX_PIXELS, ImageInput, count_pixels
 from acclimate.learning import LearningSettings
-from acclimate.options import NO_LEARNER
-from acclimate.registry import StreamKey
+from acclimate.options import NO_LEARNER, StreamKey
 from acclimate_service.errors import InferenceError, OverloadedError, TooLargeError
 from acclimate_service.lanes import Lane, Lanes
 from acclimate_service.limits import MAX_IMAGES, MAX_REQUEST_PIXELS, Limits
@@ -40,6 +39,7 @@ class Pipeline:
         self.adapter = adapter
         self.healthy = True
         self.metrics = Metrics(adapter, stream_series)
+        adapter.on_step, adapter.on_drift = self.metrics.count_step, self.metrics.drift_changes.inc
         self.metrics.ready.set_function(lambda: self.healthy)
         self.metrics.queue_depth.set_function(lambda: self._admitted)
         self._scheduler = Scheduler(adapter.encoder, self.metrics)
@@ -89,6 +89,11 @@ class Pipeline:
         """Changes to a stream go through here, so that they keep their place among its batches."""
         return await self._lanes.run(key, lambda: "slow", function)
 
+    async def look(self, key: StreamKey, function: Callable[[], T]) -> T:
+        """For quick reads, which need not wait for the store if the stream is in memory."""
+        streams = self.adapter.registry.streams
+        return await self._lanes.run(key, lambda: "label" if key in streams else "slow", function)
+
     async def call_aside(self, function: Callable[[], T]) -> T:
         """For costly views. They take turns with each other, and with no stream."""
         return await self.call(_ASIDE, function)
@@ -99,7 +104,7 @@ class Pipeline:
 
     def _find_settings(self, key: StreamKey) -> LearningSettings:
         stream = self.adapter.registry.streams.get(key)
-        return stream.settings if stream else self.adapter.learning
+        return stream.settings if stream else self.adapter.factory.learning
 
     def _learns(self, key: StreamKey) -> bool:
         return self._find_settings(key).learner != NO_LEARNER

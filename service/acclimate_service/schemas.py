@@ -19,20 +19,20 @@ from acclimate.descriptions import MapPoint, Moment, StoredImage
 _PROBLEMS_SHOWN = 3
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     # A misspelt `stream` must not send one customer's images to another's bank.
     model_config = ConfigDict(extra="forbid")
 
 
-class NoQuery(_Strict):
+class NoQuery(Strict):
     pass
 
 
-class StreamQuery(_Strict):
+class StreamQuery(Strict):
     stream: str = Field(options.STREAM, description="Each stream adapts on its own.")
 
 
-class ListQuery(_Strict):
+class ListQuery(Strict):
     search: str = Field("", description="Only names that hold this text, in any letter case.")
     limit: int | None = Field(None, ge=1, le=10**9)
 
@@ -52,14 +52,14 @@ class Suggestions(BaseModel):
     images: list[StoredImage] = Field(description="The same, with the classes they were given.")
 
 
-class TrueLabel(_Strict):
+class TrueLabel(Strict):
     id: str
     label: Annotated[str, Field(max_length=1024)] | StrictInt | None = Field(
         description="A class's name, WordNet id or index; null withdraws the image's label."
     )
 
 
-class Feedback(_Strict):
+class Feedback(Strict):
     labels: list[TrueLabel]
 
     @field_validator("labels")
@@ -77,7 +77,7 @@ class PredictReply(BaseModel):
     predictions: list[Prediction]
 
 
-class StreamSettings(_Strict):
+class StreamSettings(Strict):
     method: str | None = Field(None, examples=list(options.METHODS))
     learner: str | None = Field(None, examples=[options.NO_LEARNER, *options.LEARNERS])
     guard: StrictBool | None = None
@@ -90,7 +90,7 @@ class StreamList(BaseModel):
     streams: list[StreamInfo]
 
 
-class NewSettings(_Strict):
+class NewSettings(Strict):
     shadow: StrictBool
 
 

@@ -45,8 +45,8 @@ def _write_banner(service: "Service", url: str, *, has_keys: bool) -> str:
     engines = "".join(f"  {model.name} in {engine}\n" for model, engine in pairs)
     key = ' -H "Authorization: Bearer $ACCLIMATE_API_KEY"' if has_keys else ""
     return (
-        f"Serving {len(adapter.labels)} classes with {adapter.method} "
-        f"and learner {adapter.learning.learner}, on {encoder.device}:\n{engines}"
+        f"Serving {len(adapter.labels)} classes with {adapter.factory.method} "
+        f"and learner {adapter.factory.learning.learner}, on {encoder.device}:\n{engines}"
         f"Streams are kept in {store}.\n{mode}"
         f"Ready at {url} (API docs at {url}/docs). Open it, or try:\n\n"
         f"  curl{key} -F images=@photo.jpg {url}/predict\n"

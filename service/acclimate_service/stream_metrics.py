@@ -38,7 +38,7 @@ class StreamSeries:
         mix = gauge("class_ratio", "Share of the commonest classes.", "answers", "class")
         turns = gauge("change_ratio", "Share of the commonest changes.", "source", "adapted")
 
-        for info in map(self._adapter.complete, self._choose_streams()):
+        for info in map(self._adapter.resolve_shadow, self._choose_streams()):
             if not (signals := info.signals):
                 continue
             name = info.name

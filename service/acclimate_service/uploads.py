@@ -1,25 +1,20 @@
 """Reads the images of a request: multipart, JSON with base64, or one raw body."""
 
 import asyncio
-import base64
 import sys
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from acclimate import ImageError
-from acclimate_service.body_limit import check_nesting
-from acclimate_service.errors import BadRequestError, TooLargeError
-from acclimate_service.limits import MAX_IMAGES
-from acclimate_service.schemas import describe_problems
-
-# Well past the limit on images, whose refusal is the clearer one.
-_MOST_PARTS = 10_000
-_URL_SAFE_TO_STANDARD = str.maketrans("-_", "+/", " \t\r\n=")
+from acclimate_service.errors import BadRequestError
+from acclimate_service.json_bodies import check_json_size, decode_base64
+from acclimate_service.limits import MAX_PARTS
+from acclimate_service.schemas import Strict, describe_problems
 
 
 @dataclass(frozen=True)
@@ -33,9 +28,7 @@ class _InMemoryParser(MultiPartParser):
     spool_max_size = sys.maxsize
 
 
-class Base64Images(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class Base64Images(Strict):
     images: list[str] = Field(description="Each image in base64, bare or as a data URI.")
 
 
@@ -76,9 +69,7 @@ async def read_uploads(request: Request) -> list[Upload]:
 async def _read_form(request: Request) -> list[Upload]:
     uploads = []
     try:
-        form = await _InMemoryParser(
-            request.headers, request.stream(), max_files=_MOST_PARTS
-        ).parse()
+        form = await _InMemoryParser(request.headers, request.stream(), max_files=MAX_PARTS).parse()
     except MultiPartException as error:
         raise BadRequestError(f"The form cannot be read: {error.message}") from None
     try:
@@ -97,16 +88,6 @@ async def _read_form(request: Request) -> list[Upload]:
     return uploads
 
 
-def check_json_size(body: bytes) -> None:
-    """Before parsing, which is costly for such bodies. Base64 has no commas."""
-    check_nesting(body[: 2**16])
-    if body.count(b",") > _MOST_PARTS:
-        raise TooLargeError(
-            f"The JSON has more items than the limit of {MAX_IMAGES} images: "
-            "send encoded files as BYTES or base64, not pixels as numbers."
-        )
-
-
 def _read_json(body: bytes) -> list[Upload]:
     check_json_size(body)
     try:
@@ -117,13 +98,3 @@ def _read_json(body: bytes) -> list[Upload]:
             "and options in the query string."
         ) from None
     return [Upload(decode_base64(text)) for text in images]
-
-
-def decode_base64(text: str) -> bytes | ImageError:
-    if text.lstrip().startswith("data:"):
-        text = text.partition(",")[2]
-    text = text.translate(_URL_SAFE_TO_STANDARD)
-    try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
-    except ValueError:
-        return ImageError("not valid base64")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import index
 from typing import Any, Literal, TypedDict
 from urllib.parse import quote
 
@@ -69,7 +70,9 @@ class Calls:
         self, labels: Mapping[str, str | int | None], *, stream: str = options.STREAM
     ) -> Flow[StreamInfo]:
         """Pins true labels, by prediction id: all of them, or none. None withdraws a label."""
-        body = {"labels": [{"id": id_, "label": label} for id_, label in labels.items()]}
+        # An index may be one of numpy's integers, which JSON does not take.
+        plain = [each if isinstance(each, str | None) else index(each) for each in labels.values()]
+        body = {"labels": [{"id": i, "label": each} for i, each in zip(labels, plain, strict=True)]}
         reply = yield from self._send("POST", "/feedback", params={"stream": stream}, json=body)
         return parse(reply, StreamInfo)
 
@@ -81,8 +84,10 @@ class Calls:
         reply = yield from self._send("GET", "/feedback/suggestions", params=query)
         return parse(reply, list[str], "ids")
 
-    def streams(self) -> Flow[list[StreamInfo]]:
-        return parse((yield from self._send("GET", "/streams")), list[StreamInfo], "streams")
+    def streams(self, search: str = "", limit: int | None = None) -> Flow[list[StreamInfo]]:
+        query = {"search": search} | ({} if limit is None else {"limit": str(limit)})
+        reply = yield from self._send("GET", "/streams", params=query)
+        return parse(reply, list[StreamInfo], "streams")
 
     def describe(self, stream: str = options.STREAM) -> Flow[StreamInfo]:
         return parse((yield from self._send("GET", _locate(stream))), StreamInfo)

@@ -92,7 +92,9 @@ def _list_candidates(model: Model, device: torch.device, precision: str) -> list
         return [each for each in ENGINES[device.type] if each[0] == "fp32"]
     if precision == "auto":
         return [each for each in ENGINES[device.type] if each[0] != "bf16" or has_bf16(device)]
-    return [each for each in ENGINES[device.type] if each[0] == precision != "fp32"]
+    if precision == "fp32":
+        return []
+    return [each for each in ENGINES[device.type] if each[0] == precision]
 
 
 def _recall(model: Model, device: torch.device, title: str, measure: Callable[[], float]) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from acclimate.engines import Engine, join_passes
 from acclimate.engines.cores import CORES_A_PASS, share_workers
@@ -15,11 +15,13 @@ from acclimate.loading.onnx_models import OnnxGraph
 class OnnxEngine(Engine):
     def __init__(self, model: Model, device: torch.device, precision: str) -> None:
         super().__init__(model, device, "its own precision")
-        provider = cast(OnnxGraph, model.network.model).open(device, CORES_A_PASS)
+        graph = cast(OnnxGraph, model.network.model)
+        provider = graph.open(device, CORES_A_PASS)
         self.runtime = f"ONNX Runtime, {provider.removesuffix('ExecutionProvider')}"
         self._on_cpu = provider.startswith("CPU")
         self._device = device
-        self._network = torch.nn.Sequential(model.preprocessing.normaliser(), model.network)
+        normaliser = nn.Identity() if graph.takes_bytes else model.preprocessing.normaliser()
+        self._network = nn.Sequential(normaliser, model.network)
 
     def start(self, crops: Tensor) -> Callable[[], list[Tensor]]:
         # Image by image, since dynamic quantisation would make a result depend on its batch.

@@ -18,7 +18,9 @@ class Lesson:
     crops: Tensor
     """uint8 [batch, channels, height, width], at least two images"""
     opinion: Tensor
-    """[batch, classes]: what `consensus` makes of the frozen model's outputs."""
+    """[batch, classes]: what `consensus` makes of the frozen model's outputs.
+    Only a benchmark's learner trains on it.
+    """
     generator: torch.Generator
     learning_rate: float
 

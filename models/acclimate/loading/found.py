@@ -29,14 +29,15 @@ class Found:
     is_preprocessing_assumed: bool = False
 
     def settle_preprocessing(self, name: str, changes: Mapping[str, Any]) -> Preprocessing:
-        if self.is_preprocessing_assumed and not changes:
+        settled = self.preprocessing.change(changes)
+        if self.is_preprocessing_assumed and not {"mean", "std"} <= changes.keys():
             logger.warning(
                 "%s does not say how its images are prepared, so it gets %s. "
                 "Give --preprocessing if it was trained otherwise.",
                 name,
-                self.preprocessing,
+                settled,
             )
-        return self.preprocessing.change(changes)
+        return settled
 
 
 def is_on_hub(name: str) -> bool:

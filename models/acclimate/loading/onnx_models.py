@@ -44,7 +44,9 @@ class OnnxGraph(nn.Module):
         if len(inputs) != 1 or len(inputs[0].shape) != 4 or inputs[0].type not in _INPUT_TYPES:
             found = ", ".join(f"{each.name} {each.type} {each.shape}" for each in inputs)
             raise ModelError(f"{path} must take one batch of images, but it takes {found}.")
-        self._input, self.dtype = inputs[0].name, _INPUT_TYPES[inputs[0].type]
+        self._input, self._dtype = inputs[0].name, _INPUT_TYPES[inputs[0].type]
+        self.takes_bytes = self._dtype is np.uint8
+        """Such a graph normalises the pixels itself."""
         self._output = _choose_output(path, self._session.get_outputs())
         self._fixed_batch, *shape = (_read_side(side) for side in inputs[0].shape)
         self._is_channels_last = shape[2] in (1, 3) and shape[0] not in (1, 3)
@@ -65,10 +67,10 @@ class OnnxGraph(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         images = images.permute(0, 2, 3, 1) if self._is_channels_last else images
-        images = images.round() if self.dtype is np.uint8 else images
+        images = images.byte() if self.takes_bytes else images
         outputs = []
         for part in images.split(size := self._fixed_batch or len(images)):
-            padded = part[torch.arange(size) % len(part)].numpy().astype(self.dtype)
+            padded = part[torch.arange(size) % len(part)].numpy().astype(self._dtype)
             outputs += self._session.run([self._output], {self._input: padded})
         return torch.from_numpy(np.concatenate(outputs)).flatten(1)[: len(images)].float()
 
@@ -82,9 +84,14 @@ def load(path: Path) -> Found:
         cause = first_line(error) if path.is_file() else "there is no such file"
         raise ModelError(f"Cannot load {path} as an ONNX model ({cause}).") from error
     config = read_config(str(path.absolute().parent))
-    stated = _read_preprocessing(path.parent, config)
+    try:
+        stated, labels = _read_preprocessing(path.parent, config), _read_labels(config)
+    except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ModelError(
+            f"Cannot use the config.json beside {path} ({first_line(error)}): mend or move it."
+        ) from error
     preprocessing = stated or _assume_preprocessing(graph)
-    return Found("onnx", PlainClassifier(graph), preprocessing, _read_labels(config), not stated)
+    return Found("onnx", PlainClassifier(graph), preprocessing, labels, not stated)
 
 
 def _read_preprocessing(folder: Path, config: dict[str, Any]) -> Preprocessing | None:
@@ -100,8 +107,6 @@ def _read_preprocessing(folder: Path, config: dict[str, Any]) -> Preprocessing |
 def _assume_preprocessing(graph: OnnxGraph) -> Preprocessing:
     assumed, channels = Preprocessing(), graph.channels or 3
     mean, std = assumed.mean[:channels], assumed.std[:channels]
-    if graph.dtype is np.uint8:
-        mean, std = (0.0,) * channels, (1 / 255,) * channels
     height, width = (side or 224 for side in graph.size)
     return replace(assumed, size=(height, width), mean=mean, std=std)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 RECIPES = {"base": "acclimate.offline.recipes:Base", "guided": "acclimate.offline.recipes:Guided"}
-VOTERS = ("knn", "robust-knn", "consensus")
+VOTING_METHODS = ("knn", "robust-knn", "consensus")
 
 
 @dataclass(frozen=True, kw_only=True)

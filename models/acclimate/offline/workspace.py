@@ -14,7 +14,7 @@ from acclimate.errors import SettingError, first_line
 
 class Workspace:
     def __init__(self, folder: Path, fingerprint: str) -> None:
-        """`fingerprint` stands for everything that the run's result depends on."""
+        """`fingerprint` tells one run from another, whose work must not be carried on."""
         self.folder = folder
         stamp = folder / "fingerprint"
         if folder.exists() and not (stamp.is_file() and stamp.read_text() == fingerprint):

@@ -25,7 +25,7 @@ class RecentAnswers:
     def __init__(self, bank: Bank, class_names: Sequence[str]) -> None:
         rows = bank.last_posted.argsort(stable=True)[-WINDOW:]
         self._source_confidence, self._source = bank.logits[rows].softmax(1).max(1)
-        self._adapted, self._confidence = bank.served[rows], bank.served_confidence[rows]
+        self._adapted, self._confidence = bank.adapted[rows], bank.adapted_confidence[rows]
         self._pairs = Counter(zip(self._source.tolist(), self._adapted.tolist(), strict=True))
         self._class_names = class_names
 
@@ -79,7 +79,7 @@ def measure_accuracy(bank: Bank) -> MeasuredAccuracy | None:
     rows = bank.is_labelled
     truth = bank.label[rows]
     source = _average(bank.logits[rows].argmax(1) == truth)
-    return MeasuredAccuracy(bank.label_count, source, _average(bank.served[rows] == truth))
+    return MeasuredAccuracy(bank.label_count, source, _average(bank.adapted[rows] == truth))
 
 
 def _average(values: Tensor) -> float:

@@ -5,13 +5,13 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, ValidationError
+from pydantic import BaseModel, Field, StrictInt, StrictStr, ValidationError
 
 from acclimate import ImageError, Prediction, options
 from acclimate_service.errors import BadRequestError, TooLargeError
+from acclimate_service.json_bodies import check_json_size, decode_base64
 from acclimate_service.limits import MAX_IMAGES
-from acclimate_service.schemas import describe_problems
-from acclimate_service.uploads import check_json_size, decode_base64
+from acclimate_service.schemas import Strict, describe_problems
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 INPUT = "images"
@@ -38,10 +38,7 @@ OUTPUTS = {
 }
 
 
-class _Parameters(BaseModel):
-    # A misspelt `stream` must not send one customer's images to another's bank.
-    model_config = ConfigDict(extra="forbid")
-
+class _Parameters(Strict):
     stream: StrictStr | None = None
     sequence_id: StrictInt | StrictStr = 0
     binary_data_output: bool = False
@@ -64,9 +61,7 @@ class _Input(BaseModel):
     data: list[str] | list[tuple[str]] = []
 
 
-class _OutputParameters(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class _OutputParameters(Strict):
     binary_data: bool | None = None
 
 

@@ -1,16 +1,22 @@
 """The protocol's routes. The one model is named `acclimate`, and has the one version 1."""
 
 import asyncio
+from collections.abc import Callable
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from fastapi import Depends, HTTPException, Request, Response
 from pydantic import BaseModel
 
-from acclimate_service import schemas
 from acclimate_service.open_inference import messages
 from acclimate_service.open_inference.messages import InferRequest
-from acclimate_service.routes.context import Caller, PipelineOfApp, create_router, while_connected
+from acclimate_service.routes.context import (
+    Caller,
+    NoQuery,
+    PipelineOfApp,
+    create_router,
+    while_connected,
+)
 from acclimate_service.routes.monitoring import check_health
 
 NAME, VERSION = "acclimate", "1"
@@ -36,7 +42,23 @@ async def _check_model(name: str, request: Request) -> None:
 
 
 router = create_router("open inference protocol", ProtocolProblem)
-_model = APIRouter(dependencies=[Depends(_check_model)])
+
+
+def _model_route(method: str, ending: str, **details: Any) -> Callable[[Callable[..., Any]], None]:
+    """Each is reached with and without a version."""
+
+    def add(route: Callable[..., Any]) -> None:
+        for part in ("", "/versions/{version}"):
+            router.add_api_route(
+                f"/v2/models/{{name}}{part}{ending}",
+                route,
+                methods=[method],
+                dependencies=[Depends(_check_model)],
+                include_in_schema=not part,
+                **details,
+            )
+
+    return add
 
 
 @router.get("/v2")
@@ -57,12 +79,12 @@ async def check_ready(pipeline: PipelineOfApp) -> dict[str, bool]:
     return {"ready": True}
 
 
-@_model.get("/ready")
+@_model_route("GET", "/ready")
 async def check_model_ready(pipeline: PipelineOfApp) -> dict[str, Any]:
     return {"name": NAME, **await check_ready(pipeline)}
 
 
-@_model.get("")
+@_model_route("GET", "")
 async def describe_tensors() -> dict[str, Any]:
     def describe(name: str, datatype: str) -> dict[str, Any]:
         return {"name": name, "datatype": datatype, "shape": [-1]}
@@ -76,10 +98,8 @@ async def describe_tensors() -> dict[str, Any]:
     }
 
 
-@_model.post("/infer", openapi_extra={"requestBody": {"required": True, "content": _BODY}})
-async def infer(
-    request: Request, _: Annotated[schemas.NoQuery, Query()], caller: Caller
-) -> Response:
+@_model_route("POST", "/infer", openapi_extra={"requestBody": {"required": True, "content": _BODY}})
+async def infer(request: Request, _: NoQuery, caller: Caller) -> Response:
     """As /predict. The stream is the parameter `stream`, or else `sequence_id`."""
     asked, binary = await asyncio.to_thread(
         InferRequest.parse, request.headers, await request.body()
@@ -95,9 +115,3 @@ async def infer(
         return Response(text, media_type="application/json")
     headers = {messages.HEADER_LENGTH: str(len(text))}
     return Response(text + tensors, headers=headers, media_type="application/octet-stream")
-
-
-router.include_router(_model, prefix="/v2/models/{name}")
-router.include_router(
-    _model, prefix="/v2/models/{name}/versions/{version}", include_in_schema=False
-)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Depends, Query, Request
 from fastapi.security import HTTPBearer
 from starlette.requests import ClientDisconnect
 
@@ -27,6 +27,10 @@ class _Caller:
         key = self.adapter.key(stream)
         return await self.pipeline.call(key, lambda: call(*arguments, stream=stream, **more))
 
+    async def look(self, stream: str, read: Callable[..., T], *arguments: Any) -> T:
+        key = self.adapter.key(stream)
+        return await self.pipeline.look(key, lambda: read(*arguments, stream=stream))
+
 
 async def _find_pipeline(request: Request) -> Pipeline:
     pipeline: Pipeline = request.app.state.pipeline
@@ -40,6 +44,8 @@ async def _find_caller(request: Request) -> _Caller:
 
 PipelineOfApp = Annotated[Pipeline, Depends(_find_pipeline)]
 Caller = Annotated[_Caller, Depends(_find_caller)]
+OneStream = Annotated[schemas.StreamQuery, Query()]
+NoQuery = Annotated[schemas.NoQuery, Query()]
 
 
 def create_router(tag: str, problem: type = schemas.Problem) -> APIRouter:

@@ -1,15 +1,16 @@
 """Images in, answers out; and true labels back."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from fastapi import Query, Request, Response
+from fastapi.responses import JSONResponse
 
 from acclimate import BadImagesError, ModelInfo, StreamInfo
 from acclimate.options import check_stream_name
 from acclimate_service import schemas
-from acclimate_service.replies import refuse_images
-from acclimate_service.routes.context import Caller, create_router, while_connected
-from acclimate_service.uploads import REQUEST_BODY, read_uploads
+from acclimate_service.routes.context import Caller, OneStream, create_router, while_connected
+from acclimate_service.uploads import REQUEST_BODY, Upload, read_uploads
 
 router = create_router("predict")
 
@@ -32,14 +33,12 @@ async def predict(
     try:
         predictions = await while_connected(request, answering)
     except BadImagesError as error:
-        return refuse_images(error, uploads)
+        return _refuse_images(error, uploads)
     return schemas.PredictReply(stream=query.stream, predictions=predictions)
 
 
 @router.post("/feedback")
-async def take_feedback(
-    feedback: schemas.Feedback, query: Annotated[schemas.StreamQuery, Query()], caller: Caller
-) -> StreamInfo:
+async def take_feedback(feedback: schemas.Feedback, query: OneStream, caller: Caller) -> StreamInfo:
     """Pins true labels to images in the stream's bank: all of them, or none."""
     labels = {each.id: each.label for each in feedback.labels}
     return await caller.in_turn(query.stream, caller.adapter.feedback, labels)
@@ -50,10 +49,19 @@ async def suggest_images(
     query: Annotated[schemas.SuggestionsQuery, Query()], caller: Caller
 ) -> schemas.Suggestions:
     """The images that are most worth labelling."""
-    images = await caller.in_turn(query.stream, caller.adapter.suggest_images, query.count)
+    images = await caller.look(query.stream, caller.adapter.suggest_images, query.count)
     return schemas.Suggestions(stream=query.stream, ids=[each.id for each in images], images=images)
 
 
 @router.get("/model")
 async def describe_model(caller: Caller) -> ModelInfo:
     return caller.adapter.model()
+
+
+def _refuse_images(error: BadImagesError, uploads: Sequence[Upload]) -> Response:
+    images = [
+        schemas.BadImage(index=at, filename=uploads[at].filename, reason=reason)
+        for at, reason in error.reasons.items()
+    ]
+    detail = "; ".join(f"{bad.filename or f'image {bad.index}'}: {bad.reason}" for bad in images)
+    return JSONResponse(schemas.Problem(detail=detail, images=images).model_dump(), 422)

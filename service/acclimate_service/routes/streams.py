@@ -12,12 +12,9 @@ from fastapi import HTTPException, Query, Response
 
 from acclimate import Adapter, StreamInfo
 from acclimate_service import schemas
-from acclimate_service.routes.context import Caller, create_router
+from acclimate_service.routes.context import Caller, NoQuery, OneStream, create_router
 
 router = create_router("streams")
-
-OneStream = Annotated[schemas.StreamQuery, Query()]
-NoQuery = Annotated[schemas.NoQuery, Query()]
 
 
 @router.get("/streams")
@@ -65,7 +62,7 @@ async def change_settings(
 @router.get("/history")
 async def read_history(query: OneStream, caller: Caller) -> schemas.History:
     """The stream's signals over time, oldest first."""
-    history = await caller.in_turn(query.stream, caller.adapter.history)
+    history = await caller.look(query.stream, caller.adapter.history)
     return schemas.History(stream=query.stream, history=history)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from acclimate.errors import StateError
-from acclimate.registry import StreamKey
+from acclimate.options import StreamKey
 
 STORES = {
     "redis": "acclimate_service.storage.redis_store:RedisStore",

@@ -7,13 +7,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from pydantic import TypeAdapter
-
 from acclimate.descriptions import StreamInfo
 from acclimate.errors import StateError
 from acclimate.journal import Journal
-from acclimate.options import check_stream_name
-from acclimate.registry import Registry, StreamKey
+from acclimate.options import StreamKey, check_stream_name
+from acclimate.registry import Registry
 from acclimate.stream import Stream
 from acclimate_service.storage import (
     LeaseHeldError,
@@ -22,12 +20,12 @@ from acclimate_service.storage import (
     Write,
 )
 from acclimate_service.storage.link import Link
+from acclimate_service.storage.summaries import read_summary
 
 logger = logging.getLogger(__name__)
 
 STAGE_SECONDS = 1.0
 _HAND_OVER_SECONDS = 30
-_SUMMARY = TypeAdapter(StreamInfo)
 
 Restore = Callable[[str, Mapping[str, bytes]], Journal]
 
@@ -92,7 +90,7 @@ class DurableRegistry(Registry):
 
     def describe(self, key: StreamKey) -> StreamInfo:
         if key not in self.streams and (summary := self._summarise(key)):
-            return _SUMMARY.validate_json(summary)
+            return read_summary(summary)
         return super().describe(key)
 
     def list_names(self, owner: str) -> set[str]:
@@ -101,7 +99,7 @@ class DurableRegistry(Registry):
     def describe_some(self, owner: str, names: Sequence[str]) -> dict[str, StreamInfo]:
         found = super().describe_some(owner, names)
         stored = self.store.read_summaries(owner, [name for name in names if name not in found])
-        return found | {name: _SUMMARY.validate_json(each) for name, each in stored.items()}
+        return found | {name: read_summary(each) for name, each in stored.items()}
 
     def set_shadow(self, owner: str, shadow: bool | None) -> None:
         self._check_reachable()
@@ -138,6 +136,8 @@ class DurableRegistry(Registry):
         # Versions only rise, so a lower one is from a store that has lost writes.
         is_ours = not parts if link.version is None else version <= link.version
         if is_ours:
+            if link.version is None:
+                link.journal.stream.shadow = None
             link.blocked = None
             link.start_over()
         else:
@@ -201,10 +201,10 @@ class DurableRegistry(Registry):
     def _load(self, key: StreamKey) -> Link:
         """If the store or the lease cannot be had, the stream answers all the same, blocked."""
         check_stream_name(key.name)
-        journal, version, blocked = None, None, None
+        journal, version, blocked, is_known = None, None, None, False
         try:
             if self._summarise(key) is None:
-                self._check_count(key, self._count_streams())
+                self._check_count(self._count_streams())
             try:
                 self._acquire(key)
             except StateError as error:
@@ -212,10 +212,14 @@ class DurableRegistry(Registry):
             stored_version, parts = self.store.read(key)
             if parts:
                 journal, version = self._restore_or_explain(key, parts), stored_version
+            is_known = True
         except StateError as error:
             blocked = error
         link = Link(key, journal or Journal(self.create(key.name)), version)
         link.blocked = blocked
+        if not is_known:
+            # The stored stream may be in shadow mode, and must not go live by a fault.
+            link.journal.stream.shadow = True
         if blocked and not self.outage:
             logger.error(
                 "%s Its images are answered, not stored.", blocked, extra={"stream": key.name}
@@ -243,6 +247,7 @@ class DurableRegistry(Registry):
             time.sleep(0.1)
 
     def _commit(self, key: StreamKey, stream: Stream) -> None:
+        # It need only fit alone: other streams can leave memory.
         self.check_memory(stream.count_bytes())
         self._check_reachable()
         link = self.links[key]

@@ -1,17 +1,23 @@
 """Ties one stream in memory to its copy in the store."""
 
-import json
 import threading
 import time
-from dataclasses import asdict
+from typing import NamedTuple
 
 from acclimate.errors import StateError
 from acclimate.journal import Changes, Journal
-from acclimate.registry import StreamKey
+from acclimate.options import StreamKey
 from acclimate_service.storage import LeaseLostError, OutOfStepError, Store, Write
+from acclimate_service.storage.summaries import write_summary
 
 # After this many steps, a learner's weights are written whatever the load.
 MOST_UNSAVED_STEPS = 8
+
+
+class _Staged(NamedTuple):
+    changes: Changes
+    summary: str
+    is_whole: bool
 
 
 class Link:
@@ -23,11 +29,13 @@ class Link:
         self.journal = journal
         self.version = version
         self.blocked: StateError | None = None
-        """Why the stream may not be written. It then lives in memory alone."""
+        """Why the stream may not be written. It then lives in memory alone. The keeper tries again
+        where another server has the lease or the store is down, but not if it is unreadable.
+        """
         self.is_dirty = False
         self.used_at = self.staged_at = self.bulk_checked_at = time.monotonic()
         self._needs_whole = version is None
-        self._staged: tuple[Changes, str, bool] | None = None
+        self._staged: _Staged | None = None
         self._staging = threading.Lock()
         self.writing = threading.RLock()
 
@@ -57,7 +65,7 @@ class Link:
                 return
             earlier, _, was_whole = self._staged or ({}, "", False)
             changes = earlier | self.journal.collect(bulk=bulk)
-            self._staged = changes, json.dumps(asdict(stream.describe())), is_whole or was_whole
+            self._staged = _Staged(changes, write_summary(stream.describe()), is_whole or was_whole)
             self._needs_whole = self.is_dirty = False
         self.staged_at = time.monotonic()
 
@@ -83,9 +91,9 @@ class Link:
                     self._staged = None
                 elif self._staged and self.journal is journal:
                     # More was staged meanwhile, on top of what has just been written.
-                    later = self._staged[0].items()
-                    rest = {part: new for part, new in later if changes.get(part, 0) is not new}
-                    self._staged = rest, self._staged[1], False
+                    later = self._staged.changes.items()
+                    rest = {p: new for p, new in later if p not in changes or changes[p] is not new}
+                    self._staged = _Staged(rest, self._staged.summary, is_whole=False)
 
     def save(self, store: Store, holder: str, *, bulk: bool) -> None:
         """Under the stream's lock: returns once the store has everything."""

@@ -26,7 +26,7 @@ def default_folder(encoder: Encoder) -> Path:
     return platformdirs.user_state_path("acclimate") / name
 
 
-def describe_models(encoder: Encoder) -> str:
+def write_identity(encoder: Encoder) -> str:
     names = [Path(model.name).name for model in encoder.models]
     weights = [model.fingerprint for model in encoder.models]
     return json.dumps({"format": FORMAT, "models": names, "weights": weights})

@@ -12,7 +12,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from acclimate.errors import SettingError, StateError, first_line
-from acclimate.registry import StreamKey
+from acclimate.options import StreamKey
 from acclimate_service.storage import (
     LEASE_SECONDS,
     TOMBSTONE_SECONDS,

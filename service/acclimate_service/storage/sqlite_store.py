@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from acclimate.errors import StateError, first_line
-from acclimate.registry import StreamKey
+from acclimate.options import StreamKey
 from acclimate_service.storage import (
     LEASE_SECONDS,
     TOMBSTONE_SECONDS,

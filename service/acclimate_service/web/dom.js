@@ -20,7 +20,7 @@ export const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 /** One line that may be cut short, and says it all on hover. */
-export const cut = (text, more = "") => html("span", { class: `cut ${more}`, title: text }, text);
+export const cut = (text) => html("span", { class: "cut", title: text }, text);
 
 export function showTiles(list, tiles) {
   list.replaceChildren(...tiles.map(([title, figure, note]) =>

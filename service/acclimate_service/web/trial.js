@@ -13,7 +13,7 @@ const FEWEST_TO_ADAPT = 56;
 
 let items = [], stream, running = new AbortController(), findClass;
 
-// A tab keeps one stream, so that reloading leaves no trail of them on the server.
+// A tab keeps one name, so that even a crash leaves no trail of streams on the server.
 function nameStream() {
   stream = sessionStorage.getItem("trial") ?? `try-${Math.random().toString(36).slice(2, 8)}`;
   sessionStorage.setItem("trial", stream);
@@ -170,4 +170,5 @@ export function startTrial(model) {
   byId("corruption").onchange = reporting(() => byId("severity").valueAsNumber && answerAgain());
   byId("only-changed").onchange = ({ target }) => byId("cards").classList.toggle("only-changed", target.checked);
   byId("start-over").onclick = reporting(startOver);
+  addEventListener("pagehide", reporting(() => items.length && startOver()));
 }

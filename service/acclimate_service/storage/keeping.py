@@ -1,18 +1,16 @@
 """Makes an adapter's streams durable, for as long as a server runs."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator
 
 from acclimate import Adapter
-from acclimate.journal import Journal
 from acclimate_service.storage.durable import DurableRegistry
 from acclimate_service.storage.keeper import Keeper
 from acclimate_service.storage.opening import (
     check_identity,
     default_folder,
-    describe_models,
     open_store,
+    write_identity,
 )
 
 
@@ -22,31 +20,18 @@ def keep_streams(adapter: Adapter, address: str | None) -> Iterator[Keeper | Non
     if address == "none":
         yield None
         return
-    encoder, identity = adapter.encoder, describe_models(adapter.encoder)
+    encoder, identity = adapter.encoder, write_identity(adapter.encoder)
     with contextlib.closing(open_store(address or str(default_folder(encoder)))) as store:
         check_identity(store, identity)
-        adapter.registry = DurableRegistry(adapter.registry, store, partial(_restore, adapter))
+        adapter.registry = DurableRegistry(adapter.registry, store, adapter.factory.restore)
         _restore_shadows(adapter, adapter.registry)
         with contextlib.closing(Keeper(adapter.registry, identity)) as keeper:
             yield keeper
 
 
 def _restore_shadows(adapter: Adapter, registry: DurableRegistry) -> None:
-    """A switch holds until the server's own option agrees with it."""
+    """A switch to live is spent once the option agrees. No start ends a switch to shadow."""
     registry.read_shadows()
     for owner, shadow in list(registry.shadows.items()):
-        if shadow == adapter.shadow_by_default:
+        if not (shadow or adapter.shadow_by_default):
             registry.set_shadow(owner, None)
-
-
-def _restore(adapter: Adapter, name: str, parts: Mapping[str, bytes]) -> Journal:
-    journal = Journal.restore(
-        name,
-        parts,
-        search=adapter.search,
-        create_learner=adapter.create_learner,
-        device=adapter.encoder.device,
-        class_names=adapter.labels.names,
-    )
-    adapter.apply_defaults(journal.stream)
-    return journal

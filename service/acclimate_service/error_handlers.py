@@ -1,29 +1,17 @@
 """Turns every refusal into one JSON shape: a `Problem`, or under /v2 the protocol's."""
 
-from collections.abc import Sequence
 from functools import partial
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
-from acclimate import BadImagesError
 from acclimate_service.errors import STATUSES, refuse
-from acclimate_service.schemas import BadImage, Problem, describe_problems
-from acclimate_service.uploads import Upload
+from acclimate_service.schemas import describe_problems
 
 _CLIENT_CLOSED_REQUEST = 499
-
-
-def refuse_images(error: BadImagesError, uploads: Sequence[Upload]) -> Response:
-    images = [
-        BadImage(index=at, filename=uploads[at].filename, reason=reason)
-        for at, reason in error.reasons.items()
-    ]
-    detail = "; ".join(f"{bad.filename or f'image {bad.index}'}: {bad.reason}" for bad in images)
-    return JSONResponse(Problem(detail=detail, images=images).model_dump(), 422)
 
 
 def install_error_handlers(app: FastAPI) -> None:
