@@ -10,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.metrics_core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 from ray.exceptions import RayActorError
+from ray.serve.exceptions import DeploymentUnavailableError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -57,7 +58,7 @@ class Gateway:
             replicas = replicas.options(session_id=json.dumps([request.scope["owner"], stream]))
         for _ in range(_ATTEMPTS):
             # Each request can be made twice: an image is stored once, and a change says its result.
-            with contextlib.suppress(RayActorError, TimeoutError):
+            with contextlib.suppress(RayActorError, DeploymentUnavailableError, TimeoutError):
                 async with asyncio.timeout(
                     _PROBE_SECONDS / _ATTEMPTS if path in paths.PROBES else None
                 ):
@@ -69,7 +70,7 @@ class Gateway:
         try:
             asking = self._replicas.broadcast("read_metrics", call)
             results = await asking.results_async(timeout_s=_PROBE_SECONDS, return_exceptions=True)
-        except TimeoutError:
+        except (DeploymentUnavailableError, TimeoutError):
             raise HTTPException(503, "Not every replica has answered.") from None
         merged = _Merged(each for each in results if isinstance(each, tuple))
         return Response(generate_latest(merged), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 from ray import serve
+from ray.serve.exceptions import DeploymentUnavailableError
 
 from acclimate import SettingError, StateError
 from acclimate.options import StreamKey
@@ -54,6 +55,6 @@ class Replica:
 
     def _ask_for(self, key: StreamKey) -> None:
         # A holder that has died cannot answer, and its lease runs out instead.
-        with contextlib.suppress(TimeoutError):
+        with contextlib.suppress(DeploymentUnavailableError, TimeoutError):
             asking = self._everyone.broadcast("hand_over", key, self._name)
             asking.results(timeout_s=1, return_exceptions=True)

@@ -45,5 +45,5 @@ def draw_replay(items: Sequence[Item], answers: Mapping[int, Answer], path: Path
     axes.spines[["top", "right"]].set_visible(False)
     handles, names = axes.get_legend_handles_labels()
     legend = dict(zip(names, handles, strict=True))
-    axes.legend(legend.values(), legend.keys(), loc="lower right", frameon=False)
+    figure.legend(legend.values(), legend.keys(), loc="outside upper right", ncols=2, frameon=False)
     figure.savefig(path)
