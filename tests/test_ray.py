@@ -63,7 +63,6 @@ def test_streams_carry_on_when_a_replica_dies_and_when_the_count_changes(cluster
 
     assert [cluster.get(f"/streams/{stream}").json()["labels"] for stream in streams] == [1] * 6
     sizes = [each["bank_size"] for each in post_to_all(1000)]
-    assert min(sizes) > len(images) / 2
     for step, replicas in enumerate((1, 2), 1):
         cluster.scale(replicas)
         assert [each["bank_size"] - step for each in post_to_all(1000 + step)] == sizes

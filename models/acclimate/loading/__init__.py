@@ -37,8 +37,15 @@ class Model:
     def fingerprint(self) -> str:
         """Follows from the weights and the preprocessing, whatever name or file they came in."""
         digest = hashlib.sha256(json.dumps(astuple(self.preprocessing)).encode())
-        for _, tensor in sorted(self.network.state_dict().items()):
-            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+        weights = [
+            tensor.flatten().view(torch.uint8).numpy().data
+            for _, tensor in sorted(self.network.state_dict().items())
+        ]
+        if self.origin == "transformers":
+            # Its releases rename layers, and stored streams must outlast an upgrade.
+            weights.sort(key=lambda each: hashlib.sha256(each).digest())
+        for each in weights:
+            digest.update(each)
         return digest.hexdigest()[:32]
 
 

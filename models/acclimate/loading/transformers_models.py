@@ -1,5 +1,6 @@
 """Hugging Face transformers image classifiers, with their own image processors."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,6 +15,8 @@ from acclimate.loading.class_names import read_transformers_labels
 from acclimate.loading.found import Found
 from acclimate.networks import PlainClassifier
 from acclimate.preprocessing import Preprocessing, trim_sliver
+
+_GEOMETRY = ("size", "crop_size", "crop_pct", "resample")
 
 
 def load(name: str) -> Found:
@@ -76,16 +79,13 @@ class _Processed(Preprocessing):
             raise ModelError(f"The image processor of {name} gives no fixed size: set one in it.")
         middle = slice(None), black.shape[1] // 2, black.shape[2] // 2
         low, high = black[middle].double(), white[middle].double()
-        settings = processor.to_dict()
+        settings = json.loads(processor.to_json_string())
         made = cls(
             size=(black.shape[1], black.shape[2]),
             mean=tuple((-low / (high - low)).round(decimals=6).tolist()),
             std=tuple((1 / (high - low)).round(decimals=6).tolist()),
             crop_mode="processor",
-            geometry=" ".join(
-                str(value if not isinstance(value, Mapping) else sorted(value.items()))
-                for value in map(settings.get, ("size", "crop_size", "crop_pct", "resample"))
-            ),
+            geometry=json.dumps([settings.get(each) for each in _GEOMETRY], sort_keys=True),
         )
         vars(made)["_processor"] = processor
         return made
