@@ -228,5 +228,6 @@ def test_an_images_steps_and_command_work_in_a_clean_environment(target, tiny, t
         assert (reply.is_success, str(tmp_path / "data") in server.banner) == (True, True)
     if target == "ray":
         program = "from deploy.ray_serve.app import build; build({})"
+        env["ACCLIMATE_STATE"] = "redis://redis"
         subprocess.run(["python", "-c", program], check=True, cwd=tmp_path, env=env)
     shutil.rmtree(scripts.parent)

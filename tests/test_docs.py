@@ -27,7 +27,7 @@ from tests.test_other_runtimes import export
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CLASSES = ["beagle", *Imagenette._WNID_TO_CLASS]
 # These need a Docker engine or Kubernetes; and tests/test_ray.py runs the Ray application.
-NOT_RUN = ("docker build", "kubectl", "export ACCLIMATE_STATE", "serve run")
+NOT_RUN = ("docker build", "kubectl", "export ", "serve run")
 
 
 def find_blocks(page):
@@ -119,7 +119,9 @@ def run_line(line, address):
         case ["docker", "compose", *flags, "up"]:
             program = find_program("docker-compose")
             subprocess.run([program, *flags, "config", "-q"], cwd=ROOT, env=SECRETS, check=True)
-        case ["pip", "install", target]:
+        case ["source", ".venv/bin/activate"]:
+            assert "$(PYTHON) -m venv .venv" in (ROOT / "Makefile").read_text()
+        case ["pip", "install", "-e", target]:
             project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
             assert set(re.findall(r"\w+", target)) <= project["optional-dependencies"].keys()
         case ["python", "-m", module, *arguments]:

@@ -66,6 +66,13 @@ def test_auto_keeps_int8_for_the_default_extractor():
     assert choice.choose_engine(model, CPU, "auto").precision == "int8"
 
 
+def test_a_plain_module_is_converted():
+    model = load_source(nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 3)))
+    engine = choice.choose_engine(model, CPU, "auto")
+    assert engine.runtime == "OpenVINO"
+    assert engine.run(draw_check_crops(model.preprocessing)[:2])[1].shape == (2, 12)
+
+
 class Branching(nn.Module):
     def forward(self, images):
         means = images.mean((2, 3))

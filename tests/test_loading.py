@@ -40,6 +40,7 @@ def test_imagenet_names_come_with_the_weights():
     assert labels.names[162] == "beagle"
     assert [labels.index(name) for name in ("BEAGLE", "n02088364", "162", 162)] == [162] * 4
     assert labels.index("Tinca_tinca") == 0
+    assert load_source("resnet18.a1_in1k", labels=labels.names).labels.index("n02088364") == 162
     with pytest.raises(LabelError, match=r"\[134, 517\]"):
         labels.index("crane")
     with pytest.raises(LabelError, match="did you mean 'beagle'"):
@@ -70,6 +71,20 @@ def test_checkpoint_and_labels_file_match_the_folder(tiny, adapter, tmp_path, fi
         precision="fp32",
     )
     assert loaded.predict(picture()) == adapter.predict(picture())
+
+
+def test_a_training_loops_checkpoint_is_unwrapped_unless_it_holds_two_models(tiny, tmp_path):
+    weights = load_source(tiny["model"]).network.model.state_dict()
+    prefixed, second = (
+        {f"{p}.{name}": w for name, w in weights.items()} for p in ("net", "ema.net")
+    )
+    for saved in ({"epoch": 3, "model_state_dict": weights}, {"state_dict": prefixed}):
+        torch.save(saved, path := tmp_path / "w.pth")
+        found = load_source("test_resnet", checkpoint=path).network.model.state_dict()
+        torch.testing.assert_close(found, weights)
+    torch.save(prefixed | second, path)
+    with pytest.raises(ModelError, match=r"has no ema\.net"):
+        load_source("test_resnet", checkpoint=path)
 
 
 def test_a_checkpoint_cannot_run_code(tmp_path):

@@ -95,6 +95,9 @@ def test_weights_beside_the_graph_are_in_its_fingerprint(onnx_file):
     before, weights = load_source(onnx_file).fingerprint, onnx_file.with_name("weights")
     weights.write_bytes(bytes(4) + weights.read_bytes()[4:])
     assert load_source(onnx_file).fingerprint != before
+    weights.unlink()
+    with pytest.raises(ModelError, match="weights: No such file"):
+        load_source(onnx_file)
 
 
 class TwoOutputs(nn.Module):
@@ -109,7 +112,7 @@ def test_what_an_onnx_file_cannot_do_is_refused_with_the_reason(onnx_file, tiny,
     (tmp_path / "text.onnx").write_text("version https://git-lfs")
     export(TwoOutputs(), torch.zeros(1, 3, 8, 8), tmp_path / "two.onnx", outputs="ab")
     export(nn.Linear(4, 2), torch.zeros(1, 4), tmp_path / "flat.onnx")
-    reasons = {"text": "ONNX model", "no": "no such file", "two": "a, b", "flat": "of images"}
+    reasons = {"text": "ONNX model", "no": "No such file", "two": "a, b", "flat": "of images"}
     for name, reason in reasons.items():
         with pytest.raises(ModelError, match=reason):
             load_source(tmp_path / f"{name}.onnx")
@@ -118,7 +121,7 @@ def test_what_an_onnx_file_cannot_do_is_refused_with_the_reason(onnx_file, tiny,
 def test_a_missing_extra_is_named(onnx_file, monkeypatch):
     monkeypatch.delitem(sys.modules, "acclimate.loading.onnx_models")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(ModelError, match=r"pip install '\.\[onnx\]'"):
+    with pytest.raises(ModelError, match=r"pip install -e '\.\[onnx\]'"):
         load_source(onnx_file)
 
 

@@ -90,12 +90,16 @@ def test_scores_follow_from_the_answers(tmp_path):
         for domain, c in zip("aabb", (0, 0, 0, 1), strict=True)
     ]
     answers = [Answer("", 0, 0), Answer("", 0, 1), Answer("", 0, 0), Answer("", 0, 1)]
-    report = build_report(items, Record(dict(enumerate(answers)), [0.1, 0.3], seconds=2))
+    report = build_report(items, Record(dict(enumerate(answers)), [0.1, 0.3], seconds=2), CLASSES)
     assert report.overall.accuracy == Comparison(75, 75)
     assert report.overall.class_mean_accuracy == Comparison(50, pytest.approx(250 / 3))
     assert report.domains["a"].accuracy == Comparison(100, 50)
     assert (report.overall.changed, report.images_per_second) == (50, 2)
     assert report.latency_ms["p50"] == pytest.approx(200)
+    assert report.classes_that_lost == {}
+    repeated = Record(dict(enumerate(answers * 10)), [0.1], seconds=2)
+    losses = build_report(items * 10, repeated, CLASSES).classes_that_lost
+    assert losses == {"cat": Comparison(100, pytest.approx(200 / 3))}
 
 
 def test_the_simulated_user_labels_the_stated_shares():

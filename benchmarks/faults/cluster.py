@@ -55,7 +55,9 @@ def running_cluster(
     """`settings` are named as the options of `serve`."""
     port = find_free_port()
     env = {f"ACCLIMATE_{name.upper()}": str(value) for name, value in settings.items()}
-    env |= {"ACCLIMATE_API_KEY": KEY, "RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": str(ROOT)}
+    env |= {"ACCLIMATE_API_KEY": KEY, "PYTHONPATH": str(ROOT)}
+    # No usage reports, and a node address on loopback.
+    env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     with (
         subprocess.Popen(
             [sys.executable, "-m", __name__, str(port), str(cpus)],
@@ -92,6 +94,10 @@ def _drive(port: int, cpus: int) -> None:
 
     # A short path, since it holds sockets.
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
+        # Without this file in its home, Ray asks the clouds' metadata services where it runs.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+        os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+        os.environ["HOME"] = folder
         ray.init(
             "local",
             num_cpus=4,

@@ -6,7 +6,7 @@ import contextlib
 from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 
-from acclimate import SettingError, StateError
+from acclimate import StateError
 from acclimate.options import StreamKey
 from acclimate_service.access import Access
 from acclimate_service.cli import read_environment
@@ -18,8 +18,6 @@ class Replica:
     def __init__(self) -> None:
         self._stack = contextlib.ExitStack()
         settings = read_environment()
-        if "://" not in (settings.server.state or ""):
-            raise SettingError("Replicas share their streams: set ACCLIMATE_STATE to a Redis URL.")
         access = Access.decide(settings.server, loopback_only=False)
         log_as_json(settings.server.log_level)
         # Imported here, so that gateways never load torch.

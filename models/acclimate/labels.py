@@ -52,8 +52,9 @@ class Labels:
                 raise LabelError(f"{label!r} names the classes {matches}: use one of these indices")
         if key.isdecimal() and len(key) < 10 and int(key) < len(self):
             return int(key)
-        close = get_close_matches(key, self._by_name, n=1)
-        hint = f" (did you mean {self.names[self._by_name[close[0]][0]]!r}?)" if close else ""
+        close = get_close_matches(key, self._by_name, n=2, cutoff=0.8)
+        guesses = " or ".join(repr(self.names[self._by_name[name][0]]) for name in close)
+        hint = f" (did you mean {guesses}?)" if close else ""
         raise LabelError(f"{label!r} is not one of the model's {len(self)} classes{hint}")
 
     @cached_property

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.jit._trace import is_tracing
 
 from acclimate.errors import ModelError, SettingError
 
@@ -43,6 +44,7 @@ class PlainClassifier(nn.Module):
         super().__init__()
         self.model = model
         self.ends_in_softmax = False
+        self._has_features = False
         self._head_input: Tensor | None = None
         self._heads: list[nn.Module] = []
         for layer in model.modules():
@@ -56,7 +58,10 @@ class PlainClassifier(nn.Module):
         if self.ends_in_softmax:
             logits = logits.float().clamp_min(torch.finfo().tiny).log()
         features, self._head_input = self._head_input, None
-        if features is None or len(features) != len(logits):
+        # A tracer takes any look at a length for a branch on the pixels.
+        if not is_tracing():
+            self._has_features = features is not None and len(features) == len(logits)
+        if features is None or not self._has_features:
             features, self._heads = logits, []
         return logits, features.flatten(1)
 

@@ -13,6 +13,8 @@ URL = "http://localhost:8000"
 TOP_K = 5
 SUGGESTIONS = 10
 BANK_CAPACITY = 2048
+# With fewer images, chance alone can look like clusters. The web page quotes it.
+FEWEST_TO_ADAPT = 56
 MAX_STREAMS = 100_000
 STREAM_MEMORY_MB = 4096
 MAX_STREAM_NAME = 128

@@ -48,7 +48,7 @@ class Access:
         if not (loopback_only or owners or settings.allow_open):
             raise SettingError(
                 "Anyone who can reach the server could influence its answers: "
-                "set ACCLIMATE_API_KEY, or pass --allow-open."
+                "set ACCLIMATE_API_KEY, or else ACCLIMATE_ALLOW_OPEN=1."
             )
         return cls(owners, loopback_only)
 
@@ -87,6 +87,10 @@ class CheckAccess:
         if scope["owner"] is not None or is_public(scope["path"]):
             return None
         if self._access.owners:
-            detail = "Send the API key as `Authorization: Bearer <key>`."
+            sent = Request(scope).headers.get("authorization", "").partition(" ")[2].strip()
+            detail = (
+                f"The API key is {'wrong' if sent else 'missing'}: send it as "
+                "`Authorization: Bearer <key>`, or give acclimate's clients ACCLIMATE_API_KEY."
+            )
             return refuse(scope, 401, detail, {"WWW-Authenticate": "Bearer"})
         return refuse(scope, 403, "Requests from another site or host name need ACCLIMATE_API_KEY.")

@@ -63,7 +63,7 @@ def _answer(
 
 def _measure_columns(files: Sequence[str], labels: Sequence[str]) -> list[int]:
     """Ahead of the answers, so that rows can be printed as they come."""
-    label = min(24, max(map(len, ["adapted", *labels])))
+    label = min(40, max(map(len, ["adapted", *labels])))
     return [
         min(_WIDEST_COLUMN, max(map(len, ["file", *files]))),
         label,

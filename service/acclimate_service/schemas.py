@@ -128,7 +128,11 @@ class Problem(BaseModel):
 def describe_problems(errors: Sequence[Mapping[str, Any]]) -> str:
     """pydantic's findings in a few words. Its own form would echo the whole payload."""
     problems = [
-        f"{'.'.join(str(part)[:50] for part in error['loc']) or 'body'}: {error['msg']}"
+        f"{'.'.join(str(part)[:50] for part in error['loc']) or 'body'}: {_reword(error)}"
         for error in errors[:_PROBLEMS_SHOWN]
     ]
     return "; ".join(problems) + "."
+
+
+def _reword(error: Mapping[str, Any]) -> str:
+    return "there is no such name" if error["type"] == "extra_forbidden" else str(error["msg"])

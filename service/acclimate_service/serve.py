@@ -40,6 +40,8 @@ def _write_banner(service: "Service", url: str, *, has_keys: bool) -> str:
     adapter = service.pipeline.adapter
     store = service.keeper.store if service.keeper else "memory alone"
     mode = "In shadow mode: the model's own answers are returned.\n" if adapter.shadow else ""
+    if adapter.shadow_by_default and not adapter.shadow:
+        mode = "Live despite --shadow: it was switched with PUT /settings.\n"
     encoder = adapter.encoder
     pairs = zip(encoder.models, encoder.engines, strict=True)
     engines = "".join(f"  {model.name} in {engine}\n" for model, engine in pairs)

@@ -49,15 +49,14 @@ def parse(response: httpx.Response, kind: type[T], field: str | None = None) -> 
         reply = response.json()
         parsed: T = _find_parser(kind).validate_python(reply[field] if field else reply)  # type: ignore[arg-type]
     except (ValidationError, ValueError, KeyError, TypeError):
-        raise RequestError("not acclimate's reply", response.status_code) from None
+        raise RequestError("That is not acclimate's reply.", response.status_code) from None
     return parsed
 
 
 def _explain(response: httpx.Response) -> Exception:
-    problem = parse(response, dict[str, Any])
+    detail, problem = parse(response, str, "detail"), response.json()
     if problem.get("images"):
         return BadImagesError({bad["index"]: bad["reason"] for bad in problem["images"]})
-    detail = str(problem.get("detail"))
     if response.status_code == httpx.codes.NOT_FOUND and "stream" in detail:
         return UnknownStreamError(detail)
     return RequestError(detail, response.status_code)

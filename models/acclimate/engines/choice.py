@@ -59,10 +59,11 @@ def choose_engine(model: Model, device: torch.device, precision: str) -> Engine:
             model, device, title, lambda: measure_agreement(build().run(crops())[0], reference())
         )
         logger.info(
-            "%s: %s agrees %.3f with fp32, and needs %s.",
+            "%s: %s agrees %.3f with fp32, and is %s (it needs %s).",
             model.name,
             title,
             found,
+            "chosen" if found >= least else "passed over",
             least,
         )
         return build() if found >= least else None

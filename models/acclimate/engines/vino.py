@@ -58,6 +58,8 @@ class VinoEngine(Engine):
                 },
             )
         self._of_thread = threading.local()
+        # OpenVINO sets up numpy on its first pass, and two threads that do so can deadlock.
+        self._compiled.create_infer_request().infer(_draw_example(model).numpy())
 
     def start(self, crops: Tensor) -> Callable[[], list[Tensor]]:
         passes = [share_workers().submit(self._infer, crop) for crop in crops.split(1)]
@@ -75,8 +77,12 @@ def _open_core() -> Any:
     return openvino.Core()
 
 
+def _draw_example(model: Model) -> Tensor:
+    return draw_calibration_crops(model.preprocessing, 1)
+
+
 def _convert(model: Model) -> Any:
-    example = draw_calibration_crops(model.preprocessing, 1)
+    example = _draw_example(model)
     whole = nn.Sequential(model.preprocessing.normaliser(), model.network).eval()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")

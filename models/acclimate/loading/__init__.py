@@ -17,6 +17,7 @@ from torch import nn
 from acclimate.errors import ModelError, first_line
 from acclimate.labels import Labels
 from acclimate.loading import timm_models
+from acclimate.loading.class_names import add_aliases
 from acclimate.loading.found import Found, Origin, read_config
 from acclimate.networks import Backbone, Classifier, PlainClassifier
 from acclimate.preprocessing import Preprocessing
@@ -74,9 +75,9 @@ def load_source(
     if labels is None:
         names = found.labels or Labels([str(index) for index in range(class_count)])
     elif isinstance(labels, str | os.PathLike):
-        names = Labels.read(labels)
+        names = add_aliases(Labels.read(labels).names)
     else:
-        names = Labels([str(label) for label in labels])
+        names = add_aliases([str(label) for label in labels])
     if len(names) != class_count:
         raise ModelError(
             f"{name} has {class_count} classes but {len(names)} labels were given: "
@@ -128,7 +129,7 @@ def _load_with_extra(extra: str, model: PathLike) -> Found:
     except ModuleNotFoundError as error:
         needed = "transformers" if error.name == "transformers" else extra
         raise ModelError(
-            f"{model} needs {error.name}: in the clone, run `pip install '.[{needed}]'`."
+            f"{model} needs {error.name}: in the clone, run `pip install -e '.[{needed}]'`."
         ) from error
     return found
 

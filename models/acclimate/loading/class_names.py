@@ -1,6 +1,6 @@
 """Class names from a model's config, with ImageNet's other names where they apply."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from timm.data import ImageNetInfo, infer_imagenet_subset
@@ -19,11 +19,17 @@ def read_timm_labels(config: Mapping[str, Any], classes: int) -> Labels | None:
 
 
 def read_transformers_labels(id2label: Mapping[Any, str]) -> Labels:
-    names = [id2label[key] for key in sorted(id2label, key=int)]
+    return add_aliases([id2label[key] for key in sorted(id2label, key=int)])
+
+
+def add_aliases(names: Sequence[str]) -> Labels:
     if imagenet := _find_imagenet(len(names)):
         pairs = list(zip(names, imagenet.names, imagenet.aliases, strict=True))
         # Copies of the list differ in a few spellings.
-        if sum(name.split(",")[0] == short for name, short, _ in pairs) > 0.9 * len(names):
+        if sum(
+            name.split(",")[0].replace("_", " ").lower() == short.lower()
+            for name, short, _ in pairs
+        ) > 0.9 * len(names):
             return Labels(names, [[short, *others] for _, short, others in pairs])
     return Labels(names)
 

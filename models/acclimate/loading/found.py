@@ -54,7 +54,7 @@ def read_config(name: str) -> dict[str, Any]:
     except Exception as error:  # The hub's client passes on whatever HTTP or the disk raised.
         raise ModelError(
             f"{name} is not a folder here, and cannot be fetched from huggingface.co "
-            f"({first_line(error)}): check the name."
+            f"({type(error).__name__}): check the name, the connection and any token."
         ) from error
     try:
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}

@@ -38,8 +38,8 @@ class OnnxGraph(nn.Module):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._path = path
-        self.open(torch.device("cpu"), threads=1)
         self.digest = nn.Buffer(torch.tensor(list(_digest_files(path)), dtype=torch.uint8))
+        self.open(torch.device("cpu"), threads=1)
         inputs = self._session.get_inputs()
         if len(inputs) != 1 or len(inputs[0].shape) != 4 or inputs[0].type not in _INPUT_TYPES:
             found = ", ".join(f"{each.name} {each.type} {each.shape}" for each in inputs)
@@ -80,9 +80,10 @@ def load(path: Path) -> Found:
         graph = OnnxGraph(path)
     except ModelError:
         raise
+    except OSError as error:
+        raise ModelError(f"Cannot read {error.filename}: {error.strerror}.") from error
     except Exception as error:  # ONNX Runtime's errors share no other base.
-        cause = first_line(error) if path.is_file() else "there is no such file"
-        raise ModelError(f"Cannot load {path} as an ONNX model ({cause}).") from error
+        raise ModelError(f"Cannot load {path} as an ONNX model ({first_line(error)}).") from error
     config = read_config(str(path.absolute().parent))
     try:
         stated, labels = _read_preprocessing(path.parent, config), _read_labels(config)

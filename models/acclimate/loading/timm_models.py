@@ -75,6 +75,7 @@ def load_checkpoint(architecture: str, path: Path) -> Found:
             "save it with torch.save(model.state_dict(), path)."
         ) from error
     module = create(architecture, pretrained=False)
+    weights = _unwrap(weights, module)
     heads = module.pretrained_cfg["classifier"]
     head = weights.get(f"{heads if isinstance(heads, str) else heads[0]}.weight")
     if head is not None:
@@ -82,9 +83,20 @@ def load_checkpoint(architecture: str, path: Path) -> Found:
     try:
         module.load_state_dict(weights)
     except RuntimeError as error:
+        strange = [name for name in weights if name not in module.state_dict()]
+        example = f", which has no {strange[0]}" if strange else ""
         raise ModelError(
-            f"The weights in {path} do not fit {architecture}: "
+            f"The weights in {path} do not fit {architecture}{example}: "
             "give the timm architecture that they were trained with."
         ) from error
     # The architecture's class names are those of other weights.
     return replace(describe(architecture, module), labels=None)
+
+
+def _unwrap(weights: dict[str, Any], module: nn.Module) -> dict[str, Any]:
+    """Training loops save more than the weights, and wrappers put their name before each."""
+    weights, first = weights.get("model_state_dict", weights), next(iter(module.state_dict()))
+    prefixes = [name.removesuffix(first) for name in weights if name.endswith(first)]
+    prefix = min(prefixes, key=len, default="")
+    # Other keys stay, to be refused: they may be a second model, such as an average.
+    return {name.removeprefix(prefix): each for name, each in weights.items()}

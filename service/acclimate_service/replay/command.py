@@ -12,6 +12,7 @@ import click
 from tqdm import tqdm
 
 from acclimate import AcclimateError, SettingError
+from acclimate.labels import Labels
 from acclimate_service.folders import Folder
 from acclimate_service.replay.feedback import Feedback, Labeller
 from acclimate_service.replay.load import Load, Record, Sender
@@ -46,11 +47,11 @@ def replay(
     folders = scenario.scan()
     if feedback.feedback_share and not any(folder.class_names for folder in folders):
         raise SettingError("--feedback needs true labels: give a folder with class folders.")
-    items, record = asyncio.run(_send(connect(), scenario, folders, load, feedback))
+    labels, items, record = asyncio.run(_send(connect(), scenario, folders, load, feedback))
     if not record.answers:
         causes = [*record.errors, *(f"{path}: {why}" for path, why in record.skipped.items())]
         raise AcclimateError(f"No image was answered ({causes[0]}).")
-    report = build_report(items, record)
+    report = build_report(items, record, labels.names)
     click.echo(format_report(report), err=outputs.json_path == _STDOUT)
     if outputs.json_path:
         with click.open_file(outputs.json_path, "w") as file:
@@ -63,10 +64,10 @@ def replay(
 
 async def _send(
     target: Target, scenario: Scenario, folders: Sequence[Folder], load: Load, feedback: Feedback
-) -> tuple[list[Item], Record]:
+) -> tuple[Labels, list[Item], Record]:
     async with contextlib.aclosing(target):
         labels = await target.read_labels()
         items = scenario.plan(folders, labels)
         labeller = Labeller(feedback, classes=len(labels), seed=scenario.seed)
         with tqdm(total=len(items), unit="image", leave=False) as bar:
-            return items, await Sender(target, items, load, labeller, bar.update).run()
+            return labels, items, await Sender(target, items, load, labeller, bar.update).run()

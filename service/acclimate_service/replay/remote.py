@@ -22,10 +22,7 @@ class RemoteTarget:
         try:
             model = await self._client.model()
         except RequestError as error:
-            raise SettingError(
-                f"{error} Check that `acclimate serve` runs at --url, "
-                "and set ACCLIMATE_API_KEY if it has a key."
-            ) from error
+            raise SettingError(f"{error} Check that `acclimate serve` runs at --url.") from error
         return Labels(model.labels, model.aliases)
 
     async def open_stream(self, stream: str) -> None:

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
+from acclimate.options import FEWEST_TO_ADAPT
 from acclimate_service.replay.load import Record
 from acclimate_service.replay.plan import Item
 from acclimate_service.replay.target import Answer
 
 _SKIPPED_SHOWN = 10
+_LOSSES_SHOWN, _FEWEST_IN_A_CLASS = 3, 10
 _NOTABLE_LAG_MS = 100
 
 
@@ -35,6 +37,8 @@ class Scores:
 class Report:
     overall: Scores
     domains: dict[str, Scores]
+    classes_that_lost: dict[str, Comparison]
+    """The accuracy of those that lost most."""
     requests: int
     labels_given: int
     seconds: float
@@ -51,7 +55,7 @@ def class_mean(correct: npt.ArrayLike, truth: npt.ArrayLike) -> float:
     return 100 * float(np.mean(np.bincount(classes, np.asarray(correct)) / np.bincount(classes)))
 
 
-def build_report(items: Sequence[Item], record: Record) -> Report:
+def build_report(items: Sequence[Item], record: Record, class_names: Sequence[str]) -> Report:
     answered = [(items[at], answer) for at, answer in sorted(record.answers.items())]
     domains = defaultdict(list)
     for item, answer in answered:
@@ -59,6 +63,7 @@ def build_report(items: Sequence[Item], record: Record) -> Report:
     return Report(
         overall=_score(answered),
         domains={name: _score(pairs) for name, pairs in domains.items()},
+        classes_that_lost={class_names[c]: pair for c, pair in _find_losses(answered)},
         requests=record.requests,
         labels_given=record.labels_given,
         seconds=record.seconds,
@@ -87,6 +92,22 @@ def _score(answered: Sequence[tuple[Item, Answer]]) -> Scores:
     return Scores(len(answered), changed, plain, balanced)
 
 
+def _find_losses(answered: Sequence[tuple[Item, Answer]]) -> list[tuple[int, Comparison]]:
+    classes = defaultdict(list)
+    for item, answer in answered:
+        if item.class_index is not None:
+            classes[item.class_index].append((item, answer))
+    scored = [(index, _score(pairs)) for index, pairs in classes.items()]
+    lost = [
+        (index, pair)
+        for index, scores in scored
+        if (pair := scores.accuracy)
+        and pair.adapted < pair.source
+        and scores.images >= _FEWEST_IN_A_CLASS
+    ]
+    return sorted(lost, key=lambda each: each[1].adapted - each[1].source)[:_LOSSES_SHOWN]
+
+
 def format_report(report: Report) -> str:
     rows = list(report.domains.items())
     if len(rows) > 1:
@@ -112,6 +133,11 @@ def format_report(report: Report) -> str:
         f"errors      {sum(report.errors.values())} in {report.requests} requests",
         *(f"  {count} x {error}" for error, count in report.errors.items()),
     ]
+    if losses := report.classes_that_lost.items():
+        words = (f"{name} {pair.source:.0f} to {pair.adapted:.0f}" for name, pair in losses)
+        lines.append(f"lost most   {', '.join(words)}")
+    if report.overall.images < FEWEST_TO_ADAPT:
+        lines.append(f"note        consensus changes no answer before {FEWEST_TO_ADAPT} images")
     if report.labels_given:
         lines.append(f"feedback    {report.labels_given} labels")
     if report.client_lag_ms > _NOTABLE_LAG_MS:

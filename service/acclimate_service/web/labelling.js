@@ -10,7 +10,7 @@ export async function showSuggestions(stream, { labels, thumbnails, isOpen, onLa
   const images = await api.suggest(stream, SUGGESTIONS);
   if (!isOpen()) return;
   byId("suggest-note").textContent = thumbnails || images.every(({ id }) => hasPicture(id))
-    ? "Click an image's true class. It corrects similar images from the next request on. These are the hard ones, so accuracy on them runs low."
+    ? "Click an image's true class. It corrects similar images from the next request on."
     : "This server keeps no pictures. Find each by its id in your own records, or serve with --thumbnails.";
   byId("suggestions").replaceChildren(...images.map(({ id, source, adapted }) => {
     const actions = html("div");

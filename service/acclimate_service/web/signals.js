@@ -20,7 +20,7 @@ export function showSignals(info) {
     estimate("source", "Source accuracy"),
     estimate("adapted", "Adapted accuracy"),
     ["On your labels", measured ? `${percent(measured.source)} → ${percent(measured.adapted)}` : "–",
-      measured ? `measured on ${count(measured.labels, "label")}` : "only labels can show harm"],
+      measured ? `measured on ${count(measured.labels, "label")}; suggested ones are hard` : "only labels can show harm"],
   ]);
   drawClassMix(byId("mix"), signals?.class_mix ?? []);
   const changes = (signals?.commonest_changes ?? []).map(({ source, adapted, share }) =>

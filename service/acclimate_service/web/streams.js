@@ -17,7 +17,7 @@ function showList(streams) {
   const list = byId("stream-list"), focused = list.contains(document.activeElement) && document.activeElement.hash;
   list.replaceChildren(...streams.map(({ name, images, shadow, signals }) => html("li", {},
     html("a", { href: `#streams/${encodeURIComponent(name)}`, "aria-current": name === open?.name && "true" },
-      html("span", {}, html("strong", { class: "cut", title: name }, name), shadow && html("span", { class: "badge" }, "shadow")),
+      html("span", {}, html("strong", {}, name), shadow && html("span", { class: "badge" }, "shadow")),
       html("span", { class: "quiet" }, `${count(images, "image")} · ${percent(signals?.changed_share ?? 0)} changed`)))));
   [...list.querySelectorAll("a")].find((link) => link.hash === focused)?.focus({ preventScroll: true });
   byId("list-note").textContent = streams.length === MOST_LISTED ? `The first ${MOST_LISTED}. Search for others.`
@@ -42,7 +42,10 @@ function suggest(stream = open) {
 async function refreshStream(stream) {
   const info = await api.describe(stream.name).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
   if (stream !== open) return;
-  if (!info) return openStream(null);
+  if (!info) {
+    notify(`There is no stream named ${stream.name}.`);
+    return openStream(null);
+  }
   byId("stream").hidden = !(byId("no-stream").hidden = true);
   showInfo(info);
   if (stream.historyOf !== info.images) {

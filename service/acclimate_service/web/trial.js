@@ -34,7 +34,7 @@ function showAnswer(kind, { label, class_index, confidence }, truth) {
   const isRight = class_index === truth;
   return html("p", { class: "answer" },
     html("span", { class: `key ${kind}`, role: "img", "aria-label": kind, title: kind }),
-    cut(label),
+    html("span", { class: "label" }, label),
     truth != null && html("span", { class: isRight ? "right" : "wrong", role: "img",
       "aria-label": isRight ? "right" : "wrong" }, isRight ? "✓" : "✗"),
     html("span", { class: "quiet" }, percent(confidence)));
@@ -119,6 +119,7 @@ async function add(found) {
   if (!found.length) return notify("There are no images in that.");
   // After a reload, the stream would hold images that the page can no longer show.
   if (!items.length) await forgetStream();
+  notify("");
   const room = MOST_IMAGES - items.length;
   if (found.length > room) notify(`The page holds ${count(MOST_IMAGES, "image")}, so it takes ${room} of these, at random.`);
   // Shuffled, since class after class is not how images arrive.

@@ -14,10 +14,9 @@ from torch.nn.functional import embedding_bag, normalize
 from acclimate.bank import UNLABELLED, Bank
 from acclimate.geometry import multiply
 from acclimate.methods.consensus.constants import Constants
+from acclimate.options import FEWEST_TO_ADAPT
 from acclimate.search import Search
 
-# With fewer, chance alone can look like clusters.
-_FEWEST_ROWS = 56
 _NEIGHBOURS = 8
 _TAIL_ROWS = 256
 _FLATTEST_MARGIN = 0.5
@@ -54,7 +53,7 @@ def survey_rows(bank: Bank, rows: Tensor, search: Search, constants: Constants) 
     margin = max(float((first - second).mean()), 1e-4)
     # A model with very flat outputs is not thereby a model with nothing to say.
     scale = constants.evidence_scale * max(margin, _FLATTEST_MARGIN**2 / margin)
-    if len(rows) < _FEWEST_ROWS:
+    if len(rows) < FEWEST_TO_ADAPT:
         return Survey(margin=margin, bias=torch.zeros_like(logits[0]), scale=scale)
 
     nearest = search(features, features, _NEIGHBOURS + 1)[1][:, 1:]
