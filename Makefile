@@ -17,7 +17,7 @@ test: .venv/.test tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	@# One thread a worker: several workers' OpenMP threads would spin on each other's cores.
-	$(WITH_TOOLS) OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
+	$(WITH_TOOLS) OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 # The tests start their own servers, so only the programs are needed. All but Redis are optional.
 tools: | $(BIN)/pip

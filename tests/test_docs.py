@@ -113,7 +113,9 @@ def run_line(line, address):
             script = f'curl() {{ command curl --fail-with-body -sS "$@"; }}; {line}'
             subprocess.run(["bash", "-c", script], check=True)
         case ["make", *arguments]:
-            planned = subprocess.check_output(["make", "-n", *arguments], cwd=ROOT, text=True)
+            planned = subprocess.check_output(
+                ["make", "-n", "--no-print-directory", *arguments], cwd=ROOT, text=True
+            )
             if arguments[0] == "serve":
                 run_line(planned.splitlines()[-1], address)
         case ["docker", "compose", *flags, "up"]:

@@ -5,7 +5,7 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from benchmarks.harness import save_random_model, serving
+from benchmarks.harness import save_random_model, serving, wait_until
 from tests.helpers import files, find_program, picture
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -103,6 +103,8 @@ def test_dropped_files_show_the_neighbours_that_decided(page, server):
     server.put(stream, json={"method": "knn"})
     page.evaluate(drop, ["green"])
     expect(page.locator(".neighbours img[src^='blob:']")).to_have_count(3)
+    page.goto(f"{server.base_url}/health/live")
+    wait_until(lambda: server.get(stream).status_code == 404)
 
 
 def test_it_asks_for_the_key_until_it_is_right(page, keyed):
