@@ -11,6 +11,7 @@ import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from torch import nn
 
 import acclimate
@@ -113,6 +114,12 @@ def test_buckets_pad_a_batch_and_earlier_outputs_survive_later_passes():
     torch.testing.assert_close(engine.run(crops), EagerEngine(model, CPU, "fp32").run(crops))
 
 
+def grainy(size):
+    """Fine detail, so that a shift of a fraction of a pixel shows."""
+    noise = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8)
+    return Image.blend(picture(size=size), Image.fromarray(noise), 0.3)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @given(
     sizes=st.lists(st.tuples(st.integers(20, 300), st.integers(20, 300)), min_size=1, max_size=3),
@@ -121,9 +128,11 @@ def test_buckets_pad_a_batch_and_earlier_outputs_survive_later_passes():
 )
 def test_the_device_crops_as_timm_does(device, sizes, crop_pct, interpolation):
     wanted = acclimate.Preprocessing(size=48, crop_pct=crop_pct, interpolation=interpolation)
-    images = [picture(size=size).effect_spread(4) for size in sizes]
+    images = list(map(grainy, sizes))
     crops = Canvas(list(map(np.asarray, images)), torch.device(device)).crop(wanted).cpu()
-    assert (crops.int() - torch.stack(list(map(wanted.crop, images)))).abs().max() <= 2
+    errors = (crops.float() - torch.stack(list(map(wanted.crop, images)))).abs()
+    assert errors.mean() < 0.5
+    assert errors.max() <= 8
 
 
 @pytest.mark.parametrize("device", DEVICES)
