@@ -36,6 +36,11 @@ def read_owners(api_key: str | None, named_keys: str | None) -> dict[str, str]:
     return owners
 
 
+def _read_credentials(request: Request) -> tuple[str, bytes]:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    return scheme, token.strip().encode("latin-1")
+
+
 @dataclass(frozen=True)
 class Access:
     owners: Mapping[str, str]
@@ -55,8 +60,7 @@ class Access:
     def find_owner(self, request: Request) -> str | None:
         if not self.owners:
             return None if self._is_foreign(request) else ""
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        sent = token.strip().encode("latin-1")
+        scheme, sent = _read_credentials(request)
         found = [o for key, o in self.owners.items() if hmac.compare_digest(sent, key.encode())]
         return found[0] if found and scheme.lower() == "bearer" else None
 
@@ -83,11 +87,12 @@ class CheckAccess:
         await (refusal or self._app)(scope, receive, send)
 
     def _check(self, scope: Scope) -> Response | None:
-        scope["owner"] = self._access.find_owner(Request(scope))
+        request = Request(scope)
+        scope["owner"] = self._access.find_owner(request)
         if scope["owner"] is not None or is_public(scope["path"]):
             return None
         if self._access.owners:
-            sent = Request(scope).headers.get("authorization", "").partition(" ")[2].strip()
+            _, sent = _read_credentials(request)
             detail = (
                 f"The API key is {'wrong' if sent else 'missing'}: send it as "
                 "`Authorization: Bearer <key>`, or give acclimate's clients ACCLIMATE_API_KEY."

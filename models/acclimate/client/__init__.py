@@ -24,15 +24,14 @@ def _blocking(
 ) -> Callable[Concatenate["Client", P], T]:
     @wraps(call)
     def method(client: "Client", /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        flow = call(client._calls, *arguments, **keywords)
-        step = advance(flow, None)
-        while not isinstance(step, StopIteration):
+        flow, response = call(client._calls, *arguments, **keywords), None
+        while not isinstance(step := advance(flow, response), StopIteration):
             if isinstance(step, float):
                 time.sleep(step)
-                step = advance(flow, None)
+                response = None
             else:
                 with client._calls.translate_errors():
-                    step = advance(flow, client._http.send(step))
+                    response = client._http.send(step)
         result: T = step.value
         return result
 

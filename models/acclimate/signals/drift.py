@@ -84,7 +84,8 @@ def _compare(earlier: _Mean, recent: Tensor) -> tuple[float, float]:
     """
     size, centre = len(recent), recent.mean(0)
     gap = float((centre - earlier.total / earlier.count).square().sum())
-    products = (recent - centre) @ (recent - centre).T / (size - 1)
+    centred = recent - centre
+    products = centred @ centred.T / (size - 1)
     variance = max(float(products.trace()), 1e-12)
     # Of the covariance's eigenvalues, the sum of squares.
     squares = max(float(products.square().sum()) - variance**2 / (size - 1), variance**2 / 1e4)

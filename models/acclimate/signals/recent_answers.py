@@ -26,7 +26,6 @@ class RecentAnswers:
         rows = bank.last_posted.argsort(stable=True)[-WINDOW:]
         self._source_confidence, self._source = bank.logits[rows].softmax(1).max(1)
         self._adapted, self._confidence = bank.adapted[rows], bank.adapted_confidence[rows]
-        self._pairs = Counter(zip(self._source.tolist(), self._adapted.tolist(), strict=True))
         self._class_names = class_names
 
     def __len__(self) -> int:
@@ -60,10 +59,11 @@ class RecentAnswers:
         ]
 
     def list_commonest_changes(self) -> list[Change]:
-        changes = [(pair, count) for pair, count in self._pairs.most_common() if pair[0] != pair[1]]
+        pairs = zip(self._source.tolist(), self._adapted.tolist(), strict=True)
+        changes = Counter((source, adapted) for source, adapted in pairs if source != adapted)
         return [
             Change(self._name(source), self._name(adapted), self._share(count))
-            for (source, adapted), count in changes[:_CHANGES_SHOWN]
+            for (source, adapted), count in changes.most_common(_CHANGES_SHOWN)
         ]
 
     def _name(self, index: int) -> str:
