@@ -10,6 +10,7 @@ import acclimate
 from acclimate import LabelError, ModelError, Preprocessing
 from acclimate.labels import Labels
 from acclimate.loading import load_generic, load_source
+from acclimate.networks import Backbone
 from tests.helpers import CLASSES, picture
 
 
@@ -56,6 +57,15 @@ def test_dinov2_runs_at_224():
     model = load_generic("vit_small_patch14_dinov2.lvd142m")
     assert model.preprocessing.size == (224, 224)
     assert model.network(torch.zeros(1, 3, 224, 224))[0].shape == (1, 384)
+
+
+@pytest.mark.parametrize("pool", ["token", "avg", "map"])
+@torch.no_grad()
+def test_an_extractor_gives_timms_features_however_it_pools(pool):
+    model = timm.create_model("test_vit", num_classes=0, global_pool=pool, reg_tokens=2).eval()
+    images = torch.randn(2, 3, 160, 160, generator=torch.Generator().manual_seed(0))
+    expected = model(images)
+    torch.testing.assert_close(Backbone(model)(images)[0], expected)
 
 
 @pytest.mark.parametrize("filename", ["w.safetensors", "w.pth"])

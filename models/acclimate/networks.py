@@ -4,6 +4,7 @@ import copy
 from typing import Any, TypeAlias, TypeVar
 
 import torch
+from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.jit._trace import is_tracing
 
@@ -78,9 +79,23 @@ Classifier: TypeAlias = TimmClassifier | PlainClassifier
 
 
 class Backbone(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        if _reads_class_token_alone(model):
+            # The last block's work on the other tokens, a sixteenth of a ViT-S, is never read.
+            last = model.blocks[-1]
+            for layer in (last.attn.proj, last.norm2):
+                layer.register_forward_pre_hook(_keep_class_token)
 
     def forward(self, images: Tensor) -> tuple[Tensor]:
         return (self.model(images).flatten(1),)
+
+
+def _reads_class_token_alone(model: Any) -> bool:
+    is_plain_vit = type(model) is VisionTransformer and type(model.blocks[-1]) is Block
+    return is_plain_vit and model.global_pool == "token"
+
+
+def _keep_class_token(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0][:, :1]

@@ -95,14 +95,20 @@ def _convert(model: Model) -> Any:
 
 def _list_exact_steps(graph: Any, share: float) -> list[str]:
     """The steps that int8 would spoil. In the first `share` of a network, pale or blurred detail is
-    smaller than one level of int8; after the last layer, nothing averages an error out.
+    smaller than one level of int8. At the end, nothing averages an error out: that is the last
+    layer, and any before it that work on a single vector.
     """
     steps = [op for op in graph.get_ordered_ops() if op.get_type_name() != "Constant"]
     layers = [at for at, op in enumerate(steps) if op.get_type_name() in _WEIGHTED]
     if len(layers) < 4:
         raise ValueError("it has too few layers to gain from int8")
-    exact = steps[: layers[math.ceil(len(layers) * share)]] + steps[layers[-2] + 2 :]
+    last = max((at for at in layers[:-1] if not _gives_one_vector(steps[at])), default=0)
+    exact = steps[: layers[math.ceil(len(layers) * share)]] + steps[last + 2 :]
     return [op.get_friendly_name() for op in exact]
+
+
+def _gives_one_vector(op: Any) -> bool:
+    return sum(side != 1 for side in op.get_output_partial_shape(0).get_max_shape()) == 1
 
 
 def _quantise(graph: Any, model: Model) -> Any:
