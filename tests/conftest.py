@@ -20,10 +20,12 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_folders(tmp_path_factory):
+def private_folders(tmp_path_factory, worker_id):
     """No test reads or leaves engines or streams in the user's own folders."""
+    own = tmp_path_factory.getbasetemp()
+    of_all_workers = own if worker_id == "master" else own.parent
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ACCLIMATE_CACHE", str(tmp_path_factory.mktemp("engines")))
+        patch.setenv("ACCLIMATE_CACHE", str(of_all_workers / "engines"))
         patch.setenv("ACCLIMATE_STATE", "none")
         yield
 
@@ -50,7 +52,7 @@ def tiny(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     return {
         "model": save_random_model("test_resnet", root / "source", CLASSES),
-        "generic": save_random_model("test_vit", root / "generic"),
+        "generic": save_random_model("test_vit", root / "generic", CLASSES),
     }
 
 

@@ -29,11 +29,14 @@ def replay_alone(images, model, *arguments):
 
 def test_guarded_pstarc_lifts_the_model_itself(assets):
     images, model = assets / "data/pacs/cartoon", assets / "models/pacs_photo"
-    accuracy = replay_alone(images, model, "--learner", "pstarc", "--batch-size", 64)
+    # Smaller steps than the default learn as much from half the stream.
+    accuracy = replay_alone(
+        images, model, "--learner", "pstarc", "--step-images", 16, "--limit", 512
+    )
     assert accuracy["adapted"] >= accuracy["source"] + 15
 
 
-def test_retraining_lifts_the_model_on_images_that_it_has_not_seen(assets, tmp_path):
+def test_retraining_lifts_the_model_on_images_that_it_has_not_seen(assets, tiny, tmp_path):
     paths = sorted((assets / "data/pacs/cartoon").glob("*/*.jpg"))
     for number, path in enumerate(paths):
         folder = tmp_path / (f"unseen/{path.parent.name}" if number % 4 else "seen")
@@ -42,7 +45,7 @@ def test_retraining_lifts_the_model_on_images_that_it_has_not_seen(assets, tmp_p
     model = assets / "models/pacs_photo"
     run("adapt", tmp_path / "seen", "--model", model, "--out", tmp_path / "new", "--epochs", 3)
     before, after = (
-        replay_alone(tmp_path / "unseen", each, "--limit", 256)
+        replay_alone(tmp_path / "unseen", each, "--limit", 256, "--generic", tiny["generic"])
         for each in (model, tmp_path / "new")
     )
     assert after["source"] >= before["source"] + 20

@@ -56,7 +56,8 @@ class Canvas:
         short_side = int(side / preprocessing.crop_pct)
         scaled = short_side * self._sizes // self._sizes.amin(1, keepdim=True)
         pixels = self._sheets.permute(0, 3, 1, 2)
-        # As in Pillow: first across, then down, rounded after each.
+        # As in Pillow: across, then down, rounded after each. It takes some tall pictures down
+        # first, and where bicubic overshoots is then clipped a few levels apart.
         for axis in (1, 0):
             old, new = self._sizes[:, axis, None, None], scaled[:, axis, None, None]
             centres = ((new - side) / 2).round() + torch.arange(side, device=old.device) + 0.5
