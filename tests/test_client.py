@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import pytest
 
 import acclimate
 from acclimate import AsyncClient, BadImagesError, Client, RequestError
+from acclimate.client.calls import Calls
 from acclimate.client.exchange import exchange
 from benchmarks.harness import find_free_port, serving
 from tests.helpers import picture, pictures, run, saved
@@ -72,7 +74,9 @@ def test_a_bad_image_is_named_by_its_place_and_earlier_answers_are_kept(server, 
         pytest.raises(BadImagesError) as raised,
     ):
         client.predict([*pictures(1, 2, 3), bad])
-    assert (list(raised.value.reasons), len(raised.value.answered)) == ([3], 2)
+    # As a process pool would pass it on.
+    error = pickle.loads(pickle.dumps(raised.value))
+    assert (list(error.reasons), len(error.answered), str(error)) == ([3], 2, str(raised.value))
 
 
 @pytest.mark.parametrize("name", ["..", "a/b?c#d%2F é"])
@@ -135,26 +139,28 @@ def test_a_full_queue_delays_the_clients_and_fails_none(tiny_flags, monkeypatch)
         assert server.read_metrics()["acclimate_errors_total", "/predict", "429"]
 
 
+def test_earlier_answers_are_kept_when_the_server_falls_silent():
+    flow = Calls("http://user:secret@server", batch_size=1).predict([b"a", b"b"])
+    score = {"label": "cat", "class_index": 0, "confidence": 1}
+    answer = {"id": "a", **score, "top": [], "source": score, "adapted": score, "shadow": False}
+    next(flow)
+    flow.send(httpx.Response(200, json={"predictions": [answer]}))
+    with pytest.raises(RequestError, match="No reply from http://server ") as raised:
+        flow.send(httpx.ReadTimeout("timed out"))
+    assert [each.id for each in pickle.loads(pickle.dumps(raised.value)).answered] == ["a"]
+
+
 def test_the_command_prints_a_table_or_json_lines_and_skips_bad_files(server, labelled_folder):
     (labelled_folder / "dog" / "1\x1b[2J.jpg").write_text("<html>")
-    arguments = (
-        "predict",
-        labelled_folder,
-        "gone.jpg",
-        "--url",
-        server.base_url,
-        "--stream",
-        "shell",
-    )
+    (empty := labelled_folder / "empty").mkdir()
+    arguments = "predict", labelled_folder, "gone.jpg", empty, "--stream", "shell"
+    arguments += "--url", server.base_url
     table, lines = run(*arguments), run(*arguments, "--json")
     answers = list(map(json.loads, lines.stdout.splitlines()))
     assert [each["file"] for each in answers] == sorted(map(str, labelled_folder.glob("*/*.PNG")))
     for row, answer in zip(table.stdout.splitlines()[1:], answers, strict=True):
         assert row.startswith(answer["file"])
         assert answer["label"] in row
-    assert (table.returncode, table.stderr.count("Skipped"), "\x1b" in table.stderr) == (
-        1,
-        2,
-        False,
-    )
+    assert (table.returncode, table.stderr.count("Skipped")) == (1, 3)
+    assert "\x1b" not in table.stderr
     assert run("predict", answers[0]["file"], "--url", server.base_url).returncode == 0

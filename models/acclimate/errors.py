@@ -34,6 +34,10 @@ class BadImagesError(ImageError):
         """The first inputs' predictions, where a client has sent them in earlier requests."""
         super().__init__("; ".join(f"image {at}: {why}" for at, why in reasons.items()))
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        # A process pool hangs on an error that cannot be unpickled.
+        return type(self), (self.reasons, self.answered)
+
 
 class FeedbackError(AcclimateError):
     """Labels cannot be taken: an id is not in the bank, or there are too many."""
@@ -56,6 +60,8 @@ class RequestError(AcclimateError):
 
     def __init__(self, detail: str, status: int | None = None) -> None:
         self.status = status
+        self.answered: list[Prediction] = []
+        """The first inputs' predictions, where `predict` has sent them in earlier requests."""
         super().__init__(f"HTTP {status}: {detail}" if status else detail)
 
 

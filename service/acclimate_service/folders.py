@@ -39,7 +39,7 @@ class Folder:
 
 
 def scan_folder(root: Path, *, unlabelled: bool = False) -> Folder:
-    paths = sorted(_find_images(root))
+    paths = find_images(root)
     if not paths:
         raise SettingError(f"There are no images in {root}: give a folder that holds some.")
     loose = [path for path in paths if path.parent == root]
@@ -53,12 +53,12 @@ def scan_folder(root: Path, *, unlabelled: bool = False) -> Folder:
     return Folder(root, paths, [path.relative_to(root).parts[0] for path in paths])
 
 
-def _find_images(root: Path) -> list[Path]:
+def find_images(root: Path) -> list[Path]:
     found = []
     for parent, folders, files in os.walk(root, followlinks=True):
         folders[:] = filter(_is_visible, folders)
         found += [Path(parent, name) for name in filter(_is_visible, files)]
-    return [path for path in found if path.suffix.lower() in SUFFIXES]
+    return sorted(path for path in found if path.suffix.lower() in SUFFIXES)
 
 
 def _is_visible(name: str) -> bool:

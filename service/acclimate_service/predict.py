@@ -3,12 +3,13 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 
 import click
 
 from acclimate import BadImagesError, Client, Prediction
-from acclimate_service.folders import scan_folder
+from acclimate_service.folders import find_images
 
 _BATCH_SIZE = 32
 _WIDEST_COLUMN = 60
@@ -18,12 +19,12 @@ def print_predictions(
     client: Client, paths: Sequence[Path], *, stream: str, top_k: int, as_json: bool
 ) -> bool:
     """Returns whether every file could be read. The others are answered all the same."""
-    files = [file for path in paths for file in _list_files(path)]
+    listed = list(map(_list_files, paths))
+    files, all_read = list(chain(*listed)), all(listed)
     names = [_make_printable(str(file)) for file in files]
     widths = [] if as_json else _measure_columns(names, client.model().labels)
     if not as_json:
         click.echo(_format_row(["file", "label", "confidence", "source", "adapted"], widths))
-    all_read = True
     for at, result in _answer(client, files, stream, top_k):
         if isinstance(result, str):
             all_read = False
@@ -40,7 +41,11 @@ def print_predictions(
 
 
 def _list_files(path: Path) -> Sequence[Path]:
-    return scan_folder(path, unlabelled=True).paths if path.is_dir() else [path]
+    if not path.is_dir():
+        return [path]
+    if not (found := find_images(path)):
+        click.echo(f"Skipped {_make_printable(str(path))}: it holds no images", err=True)
+    return found
 
 
 def _answer(

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 import httpx
 
 from acclimate.client.calls import Calls, ClientOptions
-from acclimate.client.exchange import Flow, advance
+from acclimate.client.exchange import Flow, Outcome, advance
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,14 +24,16 @@ def _blocking(
 ) -> Callable[Concatenate["Client", P], T]:
     @wraps(call)
     def method(client: "Client", /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        flow, response = call(client._calls, *arguments, **keywords), None
-        while not isinstance(step := advance(flow, response), StopIteration):
+        flow = call(client._calls, *arguments, **keywords)
+        outcome: Outcome | None = None
+        while not isinstance(step := advance(flow, outcome), StopIteration):
             if isinstance(step, float):
                 time.sleep(step)
-                response = None
-            else:
-                with client._calls.translate_errors():
-                    response = client._http.send(step)
+                continue
+            try:
+                outcome = client._http.send(step)
+            except httpx.HTTPError as error:
+                outcome = error
         result: T = step.value
         return result
 
@@ -43,17 +45,19 @@ def _awaited(
 ) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
     @wraps(call)
     async def method(client: "AsyncClient", /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        flow, response = call(client._calls, *arguments, **keywords), None
+        flow = call(client._calls, *arguments, **keywords)
+        outcome: Outcome | None = None
         # In a thread, since a step may read files and encode pictures.
         while not isinstance(
-            step := await asyncio.to_thread(advance, flow, response), StopIteration
+            step := await asyncio.to_thread(advance, flow, outcome), StopIteration
         ):
             if isinstance(step, float):
                 await asyncio.sleep(step)
-                response = None
-            else:
-                with client._calls.translate_errors():
-                    response = await client._http.send(step)
+                continue
+            try:
+                outcome = await client._http.send(step)
+            except httpx.HTTPError as error:
+                outcome = error
         result: T = step.value
         return result
 

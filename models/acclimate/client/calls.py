@@ -1,6 +1,5 @@
 """Each call of the HTTP API, written once for both clients."""
 
-import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import index
@@ -12,7 +11,7 @@ import httpx
 from acclimate import options
 from acclimate.client.exchange import Flow, exchange, parse
 from acclimate.descriptions import ModelInfo, Moment, StreamInfo
-from acclimate.errors import BadImagesError, ImageError, RequestError, SettingError, first_line
+from acclimate.errors import BadImagesError, ImageError, RequestError, SettingError
 from acclimate.images import ImageInput, as_batch, encode_image
 from acclimate.predictions import Prediction
 
@@ -64,6 +63,9 @@ class Calls:
             except BadImagesError as error:
                 reasons = {len(predictions) + at: why for at, why in error.reasons.items()}
                 raise BadImagesError(reasons, predictions) from None
+            except RequestError as error:
+                error.answered = predictions
+                raise
         return predictions
 
     def feedback(
@@ -123,14 +125,6 @@ class Calls:
 
     def model(self) -> Flow[ModelInfo]:
         return parse((yield from self._send("GET", "/model")), ModelInfo)
-
-    @contextlib.contextmanager
-    def translate_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except httpx.HTTPError as error:
-            shown = httpx.URL(self._url).copy_with(userinfo=b"")
-            raise RequestError(f"No reply from {shown} ({first_line(error)}).") from error
 
     def _send(self, method: str, path: str, **content: Any) -> Flow[httpx.Response]:
         request = httpx.Request(method, self._url + path, headers=self._headers, **content)

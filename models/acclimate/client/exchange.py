@@ -9,22 +9,21 @@ from typing import Any, TypeAlias, TypeVar
 import httpx
 from pydantic import TypeAdapter, ValidationError
 
-from acclimate.errors import BadImagesError, RequestError, UnknownStreamError
+from acclimate.errors import BadImagesError, RequestError, UnknownStreamError, first_line
 
 T = TypeVar("T")
 Flow: TypeAlias = Generator[httpx.Request | float, Any, T]
-"""Yields a request, to be sent its response, or the seconds to wait."""
+"""Yields a request, to be sent its outcome, or the seconds to wait."""
+Outcome: TypeAlias = httpx.Response | httpx.HTTPError
 
 _TRY_AGAIN = (httpx.codes.TOO_MANY_REQUESTS, httpx.codes.SERVICE_UNAVAILABLE)
 _find_parser = cache(TypeAdapter[Any])
 
 
-def advance(
-    flow: Flow[T], response: httpx.Response | None
-) -> httpx.Request | float | StopIteration:
+def advance(flow: Flow[T], outcome: Outcome | None) -> httpx.Request | float | StopIteration:
     """The end is returned, not raised, since a future cannot carry it."""
     try:
-        return flow.send(response)
+        return flow.send(outcome)
     except StopIteration as end:
         return end
 
@@ -33,7 +32,10 @@ def exchange(request: httpx.Request, retry_seconds: float) -> Flow[httpx.Respons
     """Returns a success, or raises what the server refused with."""
     deadline = time.monotonic() + retry_seconds
     while True:
-        response: httpx.Response = yield request
+        response: Outcome = yield request
+        if isinstance(response, httpx.HTTPError):
+            server = f"{request.url.scheme}://{request.url.netloc.decode()}"
+            raise RequestError(f"No reply from {server} ({first_line(response)}).") from response
         if response.is_success:
             return response
         asked = response.headers.get("retry-after", "")
