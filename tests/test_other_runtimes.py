@@ -17,6 +17,7 @@ import acclimate
 from acclimate import ModelError, Preprocessing, SettingError
 from acclimate.loading import load_source
 from acclimate.loading.onnx_models import onnx, onnxruntime
+from acclimate_service import cli
 from benchmarks.harness import serving
 from tests.helpers import CLASSES, picture, pictures, run, saved
 
@@ -71,7 +72,7 @@ class ChannelsLastBytes(nn.Module):
 
 
 @pytest.mark.parametrize("form", ["fixed batch", "softmax", "channels-last bytes"])
-def test_other_forms_of_graph(form, tiny, tmp_path, caplog):
+def test_other_forms_of_graph(form, tiny, tmp_path):
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Conv2d(3, 5, 32))
     module, example = plain, torch.zeros(4, 3, 32, 32)
@@ -79,7 +80,7 @@ def test_other_forms_of_graph(form, tiny, tmp_path, caplog):
     if form == "softmax":
         module = nn.Sequential(plain, nn.Softmax(1))
     elif form == "channels-last bytes":
-        module, given = nn.Sequential(ChannelsLastBytes(), plain), {"mean": 0.5}
+        module, given = nn.Sequential(ChannelsLastBytes(), plain), None
         example = example.permute(0, 2, 3, 1).byte()
     path = export(module, example, tmp_path / "m.ONNX", dynamic=form != "fixed batch")
     adapter = acclimate.Adapter(
@@ -87,7 +88,26 @@ def test_other_forms_of_graph(form, tiny, tmp_path, caplog):
     )
     crops = torch.stack(list(map(Preprocessing(size=32).crop, IMAGES)))
     assert source_scores(adapter) == approximate(plain(crops / 255).flatten(1).softmax(1))
-    assert ("Give --preprocessing" in caplog.text) == ("std" not in given)
+
+
+def test_a_fixed_batch_is_filled_before_it_is_padded(tiny, tmp_path):
+    path = export(
+        nn.Conv2d(3, 5, 32), torch.zeros(4, 3, 32, 32), tmp_path / "m.onnx", dynamic=False
+    )
+    options = {"preprocessing": Preprocessing(size=32), "precision": "fp32"}
+    adapter, passes = acclimate.Adapter(path, generic=tiny["generic"], **options), []
+    adapter.encoder.source.network.register_forward_pre_hook(lambda _, x: passes.append(len(*x)))
+    adapter.predict(IMAGES)
+    assert sorted(passes) == [2, 4]
+
+
+def test_the_normalisation_of_a_bare_onnx_file_is_never_guessed(onnx_file, monkeypatch):
+    onnx_file.with_name("config.json").unlink()
+    with pytest.raises(ModelError, match="--preprocessing imagenet"):
+        load_source(onnx_file, preprocessing={"mean": 0.5})
+    monkeypatch.setenv("ACCLIMATE_PREPROCESSING", "imagenet")
+    given = cli.read_environment().adapter_options["preprocessing"]
+    assert load_source(onnx_file, preprocessing=given).preprocessing == Preprocessing(size=160)
 
 
 def test_weights_beside_the_graph_are_in_its_fingerprint(onnx_file):
@@ -116,6 +136,8 @@ def test_what_an_onnx_file_cannot_do_is_refused_with_the_reason(onnx_file, tiny,
     for name, reason in reasons.items():
         with pytest.raises(ModelError, match=reason):
             load_source(tmp_path / f"{name}.onnx")
+    with pytest.raises(ModelError, match="give its file"):
+        load_source(tmp_path)
 
 
 def test_a_missing_extra_is_named(onnx_file, monkeypatch):
@@ -185,6 +207,15 @@ def test_a_transformers_folder_learns_and_describes_an_onnx_file(transformers_fo
     assert adapter.describe().steps
     with pytest.raises(SettingError, match="not a timm model"):
         adapter.export(transformers_folder / "out")
+
+
+def test_a_processor_that_squashes_gets_all_of_a_long_picture(transformers_folder):
+    import transformers
+
+    ours, image = load_source(transformers_folder).preprocessing, picture(size=(2048, 100))
+    processor = transformers.AutoImageProcessor.from_pretrained(transformers_folder)
+    expected = processor(image, return_tensors="pt").pixel_values
+    torch.testing.assert_close(ours.normaliser()(ours.crop(image)[None]), expected)
 
 
 def test_a_transformers_model_with_no_head_is_refused(transformers_folder):

@@ -38,7 +38,9 @@ def _together(*settings: Decorator) -> Decorator:
     return lambda command: reduce(lambda inner, outer: outer(inner), reversed(settings), command)
 
 
-def _read_json_object(text: str) -> dict[str, Any]:
+def _read_preprocessing(text: str) -> dict[str, Any]:
+    if text.casefold() == "imagenet":
+        return {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
     if not isinstance(found := json.loads(text), dict):
         raise ValueError("write a JSON object, in braces")
     return found
@@ -51,8 +53,8 @@ _model_settings = _together(
     _setting(
         "--preprocessing",
         'Changes to the model\'s own, such as \'{"mean": 0.5, "std": 0.5}\'.',
-        type=_read_json_object,
-        metavar="JSON",
+        type=_read_preprocessing,
+        metavar="JSON|imagenet",
     ),
     _setting("--generic", "A timm backbone; repeatable.", multiple=True, default=[options.GENERIC]),
     _setting("--device", "auto, cpu, cuda or cuda:N.", default="auto"),

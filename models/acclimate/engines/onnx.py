@@ -18,14 +18,14 @@ class OnnxEngine(Engine):
         graph = cast(OnnxGraph, model.network.model)
         provider = graph.open(device, CORES_A_PASS)
         self.runtime = f"ONNX Runtime, {provider.removesuffix('ExecutionProvider')}"
-        self._on_cpu = provider.startswith("CPU")
+        # Image by image if it can, since dynamic quantisation makes a result depend on its batch.
+        self._images_a_pass = (graph.fixed_batch or 1) if provider.startswith("CPU") else None
         self._device = device
         normaliser = nn.Identity() if graph.takes_bytes else model.preprocessing.normaliser()
         self._network = nn.Sequential(normaliser, model.network)
 
     def start(self, crops: Tensor) -> Callable[[], list[Tensor]]:
-        # Image by image, since dynamic quantisation would make a result depend on its batch.
-        parts = crops.cpu().split(1 if self._on_cpu else len(crops))
+        parts = crops.cpu().split(self._images_a_pass or len(crops))
         passes = [share_workers().submit(self._network, part) for part in parts]
         return lambda: [
             output.to(self._device) for output in join_passes([each.result() for each in passes])

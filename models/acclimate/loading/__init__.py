@@ -25,6 +25,7 @@ from acclimate.preprocessing import Preprocessing
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _DINOV2_SIZE = (224, 224)
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,9 @@ def _find(name: str, checkpoint: PathLike | None) -> Found:
     path = Path(name).expanduser()
     if path.suffix.lower() == ".onnx":
         return _load_with_extra("onnx", path)
+    exported = sorted(path.glob("*.onnx"))
+    if exported and not any(each.suffix in _WEIGHT_SUFFIXES for each in path.iterdir()):
+        raise ModelError(f"{name} holds an ONNX model: give its file, as in {exported[0]}.")
     if "model_type" in read_config(name):
         return _load_with_extra("transformers", str(path) if path.is_dir() else name)
     return timm_models.describe(name, timm_models.create(name, pretrained=True))

@@ -1,7 +1,6 @@
 """What each kind of model file yields, and the config by which its kind is known."""
 
 import json
-import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,8 +14,6 @@ from acclimate.labels import Labels
 from acclimate.networks import Classifier
 from acclimate.preprocessing import Preprocessing
 
-logger = logging.getLogger(__name__)
-
 Origin = Literal["timm", "transformers", "onnx", "module"]
 
 
@@ -26,16 +23,16 @@ class Found:
     network: Classifier
     preprocessing: Preprocessing
     labels: Labels | None = None
-    is_preprocessing_assumed: bool = False
+    needs_normalisation: bool = False
+    """Whether the user must give `mean` and `std`. A wrong guess would spoil every answer."""
 
     def settle_preprocessing(self, name: str, changes: Mapping[str, Any]) -> Preprocessing:
         settled = self.preprocessing.change(changes)
-        if self.is_preprocessing_assumed and not {"mean", "std"} <= changes.keys():
-            logger.warning(
-                "%s does not say how its images are prepared, so it gets %s. "
-                "Give --preprocessing if it was trained otherwise.",
-                name,
-                settled,
+        if self.needs_normalisation and not {"mean", "std"} <= changes.keys():
+            raise ModelError(
+                f"{name} does not say how its pixels are normalised: give `--preprocessing "
+                "imagenet` for the mean and std of torchvision's models, or your own, as in "
+                """`--preprocessing '{"mean": 0.5, "std": 0.5}'`."""
             )
         return settled
 

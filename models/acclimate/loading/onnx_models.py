@@ -48,7 +48,7 @@ class OnnxGraph(nn.Module):
         self.takes_bytes = self._dtype is np.uint8
         """Such a graph normalises the pixels itself."""
         self._output = _choose_output(path, self._session.get_outputs())
-        self._fixed_batch, *shape = (_read_side(side) for side in inputs[0].shape)
+        self.fixed_batch, *shape = (_read_side(side) for side in inputs[0].shape)
         self._is_channels_last = shape[2] in (1, 3) and shape[0] not in (1, 3)
         self.channels, *self.size = [shape[2], *shape[:2]] if self._is_channels_last else shape
 
@@ -69,7 +69,7 @@ class OnnxGraph(nn.Module):
         images = images.permute(0, 2, 3, 1) if self._is_channels_last else images
         images = images.byte() if self.takes_bytes else images
         outputs = []
-        for part in images.split(size := self._fixed_batch or len(images)):
+        for part in images.split(size := self.fixed_batch or len(images)):
             padded = part[torch.arange(size) % len(part)].numpy().astype(self._dtype)
             outputs += self._session.run([self._output], {self._input: padded})
         return torch.from_numpy(np.concatenate(outputs)).flatten(1)[: len(images)].float()
@@ -92,7 +92,8 @@ def load(path: Path) -> Found:
             f"Cannot use the config.json beside {path} ({first_line(error)}): mend or move it."
         ) from error
     preprocessing = stated or _assume_preprocessing(graph)
-    return Found("onnx", PlainClassifier(graph), preprocessing, labels, not stated)
+    needs_normalisation = not (stated or graph.takes_bytes)
+    return Found("onnx", PlainClassifier(graph), preprocessing, labels, needs_normalisation)
 
 
 def _read_preprocessing(folder: Path, config: dict[str, Any]) -> Preprocessing | None:

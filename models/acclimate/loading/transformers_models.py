@@ -92,7 +92,9 @@ class _Processed(Preprocessing):
 
     def crop(self, image: Image.Image) -> Tensor:
         mean, std = (torch.tensor(each)[:, None, None] for each in (self.mean, self.std))
-        pixels = _process(vars(self)["_processor"], trim_sliver(image))
+        # Any other size squashes the whole picture in.
+        image = trim_sliver(image) if "shortest_edge" in self.geometry else image
+        pixels = _process(vars(self)["_processor"], image)
         return (255 * (pixels * std + mean)).round().clamp(0, 255).byte()
 
     def change(self, fields: Mapping[str, Any]) -> Self:
