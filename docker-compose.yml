@@ -7,6 +7,9 @@ services:
     build: &build
       context: .
       target: gpu
+    # Named by target, or one variant would run the image that the other had built.
+    image: acclimate:gpu
+    pull_policy: build
     restart: unless-stopped
     # As process 1, the service would ignore a stop while its models load.
     init: true
@@ -17,6 +20,8 @@ services:
     environment:
       ACCLIMATE_API_KEY: ${ACCLIMATE_API_KEY:?run make .env, or set it}
       ACCLIMATE_REDIS_PASSWORD: ${REDIS_PASSWORD:?run make .env, or set it}
+      # Not `auto`, on which too old a driver would leave it running on the CPU.
+      ACCLIMATE_DEVICE: cuda
       ACCLIMATE_STATE: redis://redis:6379/${REDIS_DATABASE:-0}
     ports:
       - ${BIND_ADDRESS:-127.0.0.1}:${SERVICE_PORT:-8000}:8000
@@ -87,6 +92,8 @@ services:
   loadtest:
     profiles: [loadtest]
     build: *build
+    image: acclimate-loadtest:gpu
+    pull_policy: build
     init: true
     command:
       - sh

@@ -3,7 +3,11 @@ services:
   acclimate:
     build:
       target: cpu
+    image: acclimate:cpu
+    environment:
+      ACCLIMATE_DEVICE: cpu
     deploy: !reset null
   loadtest:
     build:
       target: cpu
+    image: acclimate-loadtest:cpu

@@ -62,7 +62,8 @@ def test_compose_publishes_little_and_its_variant_needs_no_gpu():
         ("grafana", "127.0.0.1"),
     }
     assert "nvidia" in json.dumps(services)
-    assert "gpu" not in json.dumps(on_cpu)
+    assert not re.search("gpu|cuda", json.dumps(on_cpu))
+    assert services["acclimate"]["environment"]["ACCLIMATE_DEVICE"] == "cuda"
     for each in (*services.values(), *on_cpu.values()):
         mounts = [volume for volume in each["volumes"] if volume["type"] == "bind"]
         assert all(Path(volume["source"]).exists() for volume in mounts)
@@ -149,7 +150,7 @@ def start_prometheus(stack, service, target, folder):
 
 
 def test_the_stack_runs_on_its_own_settings_and_fills_the_dashboard(imagenette, tiny, tmp_path):
-    services, port = read_services(), find_free_port()
+    services, port = read_services("-f", "deploy/compose.cpu.yml"), find_free_port()
     model = save_random_model("test_resnet", tmp_path / "model", list(Imagenette._WNID_TO_CLASS))
     env = services["acclimate"]["environment"]
     env["ACCLIMATE_STATE"] = env["ACCLIMATE_STATE"].replace("redis:6379", f"127.0.0.1:{port}")

@@ -5,18 +5,24 @@ import base64
 import httpx
 import pytest
 
-from benchmarks.faults.cluster import running_cluster
+from acclimate import Client
+from benchmarks.faults.cluster import KEY, running_cluster
 from benchmarks.faults.failover import BATCH_SIZE, play, spread_streams
 from benchmarks.harness import RedisServer
 from tests.helpers import files, picture, pictures, saved
 
 
 @pytest.fixture(scope="module")
-def cluster(tiny, tmp_path_factory):
-    with RedisServer(tmp_path_factory.mktemp("redis")) as redis:
-        settings = {"state": redis.address, "precision": "fp32", "log_level": "warning"}
-        with running_cluster(tiny | settings | {"max_body_mb": 2}) as running:
-            yield running
+def redis(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny, redis):
+    settings = {"state": redis.address, "precision": "fp32", "log_level": "warning"}
+    with running_cluster(tiny | settings | {"max_body_mb": 2}) as running:
+        yield running
 
 
 def teach(cluster, stream):
@@ -66,3 +72,14 @@ def test_streams_carry_on_when_a_replica_dies_and_when_the_count_changes(cluster
     for step, replicas in enumerate((1, 2), 1):
         cluster.scale(replicas)
         assert [each["bank_size"] - step for each in post_to_all(1000 + step)] == sizes
+
+
+def test_with_no_replica_a_request_is_refused_and_does_not_wait(cluster, redis):
+    # Without its store, no replacement can start.
+    with redis.broken():
+        for replica in cluster.find_replicas():
+            replica.kill()
+        refusal = cluster.post("/predict", files=files(1), timeout=60)
+    assert (refusal.status_code, refusal.json()["detail"]) == (503, "No replica is running.")
+    with Client(str(cluster.base_url), api_key=KEY, retry_seconds=120) as client:
+        assert len(client.predict(pictures(1))) == 1

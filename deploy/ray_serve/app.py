@@ -44,6 +44,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
         ),
         # A dead replica's streams wait until this check has found it.
         health_check_period_s=1,
+        health_check_timeout_s=5,
         graceful_shutdown_timeout_s=90,
         logging_config=_QUIET,
     )

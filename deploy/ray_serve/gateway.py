@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,6 +29,7 @@ from deploy.ray_serve.messages import Call, Reply
 # Few, in case it is the request that kills replicas.
 _ATTEMPTS = 3
 _PROBE_SECONDS = 3
+_PATIENCE_SECONDS = 1
 
 
 class Gateway:
@@ -35,6 +37,7 @@ class Gateway:
         settings = read_environment()
         access = Access.decide(settings.server, loopback_only=False)
         self._replicas = replicas
+        self._asked_at, self._any_runs = 0.0, True
         self._app = CheckAccess(LimitBody(self._forward, settings.limits), access)
 
     async def __call__(self, request: Request) -> Any:
@@ -62,9 +65,33 @@ class Gateway:
                 async with asyncio.timeout(
                     _PROBE_SECONDS / _ATTEMPTS if path in paths.PROBES else None
                 ):
-                    reply: Reply = await replicas.answer.remote(call)
+                    reply = await self._wait_while_any_runs(replicas.answer.remote(call))
                 return reply.to_response()
         raise HTTPException(503, "No replica has answered.")
+
+    async def _wait_while_any_runs(self, response: Any) -> Reply:
+        """Ray Serve would hold a request until a replica has started, which can take minutes."""
+        answer = asyncio.ensure_future(response)
+        try:
+            while not (await asyncio.wait([answer], timeout=_PATIENCE_SECONDS))[0]:
+                if not await self._check_any_runs():
+                    raise HTTPException(503, "No replica is running.")
+            reply: Reply = answer.result()
+            return reply
+        finally:
+            if answer.cancel():
+                response.cancel()
+
+    async def _check_any_runs(self) -> bool:
+        """Asked anew only now and then, however many requests wait."""
+        if time.monotonic() - self._asked_at > _PATIENCE_SECONDS:
+            self._asked_at, self._any_runs = time.monotonic(), True
+            try:
+                asking = self._replicas.broadcast("greet")
+                await asking.results_async(timeout_s=0.1, return_exceptions=True)
+            except (DeploymentUnavailableError, TimeoutError) as error:
+                self._any_runs = isinstance(error, TimeoutError)
+        return self._any_runs
 
     async def _gather_metrics(self, call: Call) -> Response:
         try:

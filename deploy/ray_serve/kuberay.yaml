@@ -52,6 +52,7 @@ spec:
                 envFrom: *settings
                 env:
                   - {name: ACCLIMATE_DEVICE, value: cuda}
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
                 resources:
                   requests: &worker {cpu: "8", memory: 24Gi, nvidia.com/gpu: "1"}
                   limits: *worker

@@ -34,6 +34,9 @@ class Replica:
     async def answer(self, call: Call) -> Reply:
         return await call.put_to(self._service.app)
 
+    async def greet(self) -> None:
+        """Lets a gateway find out whether any replica runs."""
+
     async def read_metrics(self, call: Call) -> tuple[str, str]:
         return self._name, (await self.answer(call)).body.decode()
 
