@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from acclimate.encoder import Encoded
-from acclimate.options import BANK_CAPACITY, GENERIC, METHODS, MODEL
+from acclimate.options import BANK_CAPACITY, GENERIC, MODEL
 from acclimate.search import search_torch
 from acclimate.signals.recent_answers import WINDOW
 from acclimate.stream import Stream
@@ -50,6 +50,7 @@ def _measure_errors(cache: FeatureCache, method: str, name: str) -> list[list[fl
         for stream, answers in play(images, method):
             signals, end = stream.monitor.signals, len(answers)
             if signals and (estimated := signals.estimated_accuracy) and end % 32 == 0:
+                assert estimated.adapted
                 guesses = torch.stack([images.logits[:end].argmax(1), torch.tensor(answers)])
                 true = (guesses == truth[:end])[:, -WINDOW:].float().mean(1).numpy()
                 found = np.array([estimated.source.accuracy, estimated.adapted.accuracy])
@@ -122,11 +123,10 @@ def _report_false_alarms(cache: FeatureCache) -> str:
 def main(assets: Path, cache: Path) -> None:
     features = FeatureCache(assets, cache)
     click.echo(f"{_report_drift(features)}\n\n{_report_false_alarms(features)}\n")
-    runs = [(method, "main", list(streams.main_cases())) for method in METHODS]
-    runs += [(m, "set aside", list(streams.held_out_cases())) for m in ("source", "consensus")]
+    tables = {"main": list(streams.main_cases()), "set aside": list(streams.held_out_cases())}
     rows = []
     with ProcessPoolExecutor(None, get_context("spawn"), torch.set_num_threads, (1,)) as workers:
-        for method, title, cases in runs:
+        for (title, cases), method in product(tables.items(), ("source", "consensus")):
             measure = partial(_measure_errors, features, method)
             errors = list(workers.map(measure, [case.name for case in cases]))
             rows.append([f"`{method}`", title, *_average_groups(cases, errors)])

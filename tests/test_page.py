@@ -164,6 +164,34 @@ def test_the_controls_work_by_keyboard(page, keyed):
     assert keyed.get("/streams/door").status_code == 404
 
 
+def test_applying_one_setting_leaves_what_someone_else_has_set_meanwhile(page, keyed):
+    keyed.put("/streams/both", json={"shadow": False})
+    open_stream(page, keyed, "both")
+    page.locator("#learner").select_option("tent")
+    keyed.put("/streams/both", json={"shadow": True})
+    with page.expect_response(lambda response: response.request.method == "PUT"):
+        page.get_by_role("button", name="Apply").click()
+    info = keyed.get("/streams/both").json()
+    assert (info["own_shadow"], info["learner"]) == (True, "tent")
+
+
+def test_a_frozen_camera_is_pointed_out(page, keyed):
+    for seeds in (range(40), [1] * 40):
+        keyed.post("/predict?stream=frozen", files=files(*seeds))
+    open_stream(page, keyed, "frozen")
+    expect(page.locator("#stream-facts")).to_contain_text("100% of the latest images are repeats")
+
+
+def test_a_trial_outlasts_a_server_that_is_briefly_unavailable(page, server, labelled_folder):
+    refusal = {"status": 503, "headers": {"Retry-After": "1"}, "json": {"detail": "Not now."}}
+    page.route("**/predict?*", lambda route: route.fulfill(**refusal), times=1)
+    page.goto(str(server.base_url))
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Choose a folder").click()
+    chooser.value.set_files(labelled_folder)
+    expect(page.locator("#cards > li > img")).to_have_count(12)
+
+
 def test_a_file_can_be_uploaded_from_the_api_docs(page, server, tmp_path):
     picture().save(tmp_path / "photo.jpg")
     page.goto(f"{server.base_url}/docs")

@@ -67,6 +67,27 @@ def test_the_signals_describe_the_answers_that_were_given():
         assert estimate.accuracy == pytest.approx(float((answers == truth).float().mean()), abs=0.1)
 
 
+@pytest.mark.parametrize("method", ["source", "knn"])
+def test_the_sources_estimate_stands_in_only_for_unchanged_answers(method):
+    stream = new_stream(method)
+    answer(stream, encoded(200), 32)
+    estimated = stream.describe().signals.estimated_accuracy
+    assert estimated.adapted == (estimated.source if method == "source" else None)
+
+
+@pytest.mark.parametrize("flicker", [0, 1e-3])
+def test_a_frozen_camera_shows_as_repeats_until_it_moves_again(flicker):
+    stream, frozen, shares = new_stream(), encoded(1, seed=7).select([0] * 96), []
+    if flicker:
+        noise = torch.randn(frozen.generic_features.shape, generator=torch.Generator())
+        features = normalize(frozen.generic_features + flicker * noise)
+        frozen = replace(frozen, ids=list(map(str, range(96))), generic_features=features)
+    for images in (encoded(320), frozen, encoded(96, seed=8)):
+        answer(stream, images, 32)
+        shares.append(stream.describe().signals.repeated_share)
+    assert shares == [0, 1, 0]
+
+
 def test_a_label_does_not_flatter_the_accuracy_that_is_measured_on_it():
     stream, images = new_stream(), encoded(200)
     given_ = answer(stream, images).argmax(1).tolist()

@@ -23,7 +23,8 @@ class Estimate:
 @dataclass(frozen=True)
 class EstimatedAccuracy:
     source: Estimate
-    adapted: Estimate
+    adapted: Estimate | None
+    """None where answers were changed by another method than `consensus`."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Signals:
     changed_share: float
     class_mix: list[ClassShare]
     commonest_changes: list[Change]
+    repeated_share: float = 0.0
+    """Of the images since the last renewal: repeats and near-duplicates, as of a frozen camera."""
 
 
 @dataclass(frozen=True)

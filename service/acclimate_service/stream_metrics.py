@@ -32,6 +32,7 @@ class StreamSeries:
         drift = gauge("drift", "Distance of recent images from the stream's first ones.")
         shadow = gauge("shadow", "1 in shadow mode.")
         changed = gauge("changed_ratio", "Share of recent answers that adaptation changed.")
+        repeated = gauge("repeated_ratio", "Share of the latest images that are repeats.")
         estimated = gauge("estimated_accuracy", "Without labels, from 0 to 1.", "answers")
         error = gauge("estimate_error", "The estimate's mean error on the benchmark.", "answers")
         measured = gauge("measured_accuracy", "On the labels given as feedback.", "answers")
@@ -46,6 +47,7 @@ class StreamSeries:
             drift.add_metric([name], signals.drift.distance)
             shadow.add_metric([name], info.shadow)
             changed.add_metric([name], signals.changed_share)
+            repeated.add_metric([name], signals.repeated_share)
             # Two classes can have one name, and two series cannot.
             for pair, share in {
                 (each.source, each.adapted): each.share
@@ -61,7 +63,18 @@ class StreamSeries:
                     error.add_metric([name, answers], estimate.error)
                 if info.measured_accuracy:
                     measured.add_metric([name, answers], getattr(info.measured_accuracy, answers))
-        yield from (changes, drift, shadow, changed, estimated, error, measured, mix, turns)
+        yield from (
+            changes,
+            drift,
+            shadow,
+            changed,
+            repeated,
+            estimated,
+            error,
+            measured,
+            mix,
+            turns,
+        )
 
     def _choose_streams(self) -> list[StreamInfo]:
         streams = [

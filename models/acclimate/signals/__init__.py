@@ -30,12 +30,18 @@ class Monitor:
         self._class_names = class_names
         self._watch = DriftWatch(bank)
         self._change_points: list[int] = []
+        self._clock = 0
+        """The bank's, at the last look."""
+        self._repeated_share = 0.0
 
     def update(self, images: int, method: str) -> None:
         # A young stream's figures move fast, and cost little.
         if images - self.looked_at < min(_IMAGES_A_LOOK, images / 8):
             return
-        self.looked_at = images
+        bank = self._bank
+        fresh = int(((bank.arrival >= self._clock) & ~bank.is_echo).sum())
+        self._repeated_share = round(1 - fresh / (images - self.looked_at), 4)
+        self.looked_at, self._clock = images, bank.clock
         if self._watch.check():
             self.changes += 1
             self._change_points = [*self._change_points, images][-_CHANGE_POINTS_SHOWN:]
@@ -52,12 +58,15 @@ class Monitor:
             "change_points": self._change_points,
             "history": [list(vars(moment).values()) for moment in self.history],
             "watch": watch,
+            "clock": self._clock,
+            "repeated_share": self._repeated_share,
         }
         return notes, tensors
 
     def load(self, notes: dict[str, Any], tensors: dict[str, Tensor], method: str) -> None:
         self.looked_at, self.changes = notes["looked_at"], notes["changes"]
         self._change_points = notes["change_points"]
+        self._clock, self._repeated_share = notes["clock"], notes["repeated_share"]
         self.history = [Moment(*values) for values in notes["history"]]
         self._watch.load(notes["watch"], tensors)
         self._summarise(method)
@@ -71,17 +80,19 @@ class Monitor:
             changed_share=recent.measure_changed_share(),
             class_mix=recent.list_class_mix(),
             commonest_changes=recent.list_commonest_changes(),
+            repeated_share=self._repeated_share,
         )
         return self.signals
 
     def _record(self, signals: Signals) -> None:
         estimated = signals.estimated_accuracy
+        adapted = estimated.adapted if estimated else None
         moment = Moment(
             images=self.looked_at,
             time=round(time.time(), 1),
             drift=signals.drift.distance,
             changed_share=signals.changed_share,
             source_accuracy=estimated.source.accuracy if estimated else None,
-            adapted_accuracy=estimated.adapted.accuracy if estimated else None,
+            adapted_accuracy=adapted.accuracy if adapted else None,
         )
         self.history = [*self.history[1 - _MOMENTS_KEPT :], moment]

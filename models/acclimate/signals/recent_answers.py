@@ -11,14 +11,10 @@ from acclimate.descriptions import Change, ClassShare, Estimate, EstimatedAccura
 WINDOW = 256
 _FEWEST_FOR_AN_ESTIMATE = 32
 _CLASSES_SHOWN, _CHANGES_SHOWN = 10, 5
-# The largest mean errors in docs/signals.md, of the source's and the adapted estimate: while the
-# window fills, and once it is full.
-_ERRORS = {
-    "consensus": ((0.13, 0.13), (0.08, 0.085)),
-    "source": ((0.15, 0.15), (0.15, 0.15)),
-    "lame": ((0.15, 0.15), (0.15, 0.15)),
-}
-_OTHER_ERRORS = ((0.15, 0.28), (0.15, 0.19))
+# The largest mean errors in docs/signals.md. Those of `consensus` are of the source's and the
+# adapted estimate: while the window fills, and once it is full.
+_CONSENSUS_ERRORS = ((0.13, 0.13), (0.08, 0.085))
+_OWN_CONFIDENCE_ERROR = 0.15
 
 
 class RecentAnswers:
@@ -40,11 +36,12 @@ class RecentAnswers:
         """
         if len(self) < _FEWEST_FOR_AN_ESTIMATE:
             return None
-        source_error, adapted_error = _ERRORS.get(method, _OTHER_ERRORS)[len(self) == WINDOW]
-        source, adapted = self._confidence * (self._source == self._adapted), self._confidence
         if method != "consensus":
             # The other methods' confidences say less than the source's own.
-            source = adapted = self._source_confidence
+            own = Estimate(_average(self._source_confidence), _OWN_CONFIDENCE_ERROR)
+            return EstimatedAccuracy(own, None if self.measure_changed_share() else own)
+        source_error, adapted_error = _CONSENSUS_ERRORS[len(self) == WINDOW]
+        source, adapted = self._confidence * (self._source == self._adapted), self._confidence
         return EstimatedAccuracy(
             Estimate(_average(source), source_error), Estimate(_average(adapted), adapted_error)
         )

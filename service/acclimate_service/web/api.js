@@ -28,7 +28,7 @@ async function send(path, { query = {}, json, ...options } = {}) {
     if (response.ok) return response;
     if (response.status === 401) {
       if (sentKey === key) await (asking ??= askForKey());
-    } else if (response.status === 429 && retries++ < RETRIES) {
+    } else if (response.headers.has("Retry-After") && options.method === "POST" && retries++ < RETRIES) {
       await new Promise((resolve) => setTimeout(resolve, 1000 * response.headers.get("Retry-After")));
     } else {
       const problem = await response.json().catch(() => ({ detail: `HTTP ${response.status}` }));

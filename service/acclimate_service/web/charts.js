@@ -6,15 +6,16 @@ const MARGIN = { left: 38, right: 8, top: 8, bottom: 20 };
 const COLOURS = ["#2f7ed8", "#e8871e", "#2aa57a", "#d9485f", "#8d66c9", "#c9a400", "#25aebe", "#d66fb3", "#8a6b4f", "#7fa832"];
 
 /** Each curve is {kind, read, error}: `read` takes a moment's value, and `error` is a band's half. */
-export function drawCurves(box, history, curves, { top = 1, format = percent, marks = [] } = {}) {
+export function drawCurves(box, history, wanted, { top = 1, format = percent, marks = [] } = {}) {
   const { clientWidth: width, clientHeight: height } = box;
-  const known = history.filter((moment) => curves[0].read(moment) != null);
-  if (!known.length) return box.replaceChildren(html("p", { class: "quiet" }, "Not enough images yet."));
+  const curves = wanted.filter(({ read }) => history.length && read(history.at(-1)) != null);
+  if (!curves.length) return box.replaceChildren(html("p", { class: "quiet" }, "Not enough images yet."));
   const [first, last] = [history[0].images, history.at(-1).images];
   const x = (images) => MARGIN.left + (width - MARGIN.left - MARGIN.right) * (images - first) / (last - first || 1);
   const y = (value) => MARGIN.top + (height - MARGIN.top - MARGIN.bottom) * (1 - Math.min(1, Math.max(0, value / top)));
-  const trace = (read, shift = 0) => known.map((moment) => `${x(moment.images)},${y(read(moment) + shift)}`);
-  const latest = curves.map(({ read }) => format(read(known.at(-1)))).join(" and ");
+  const trace = (read, shift = 0) => history.filter((moment) => read(moment) != null)
+    .map((moment) => `${x(moment.images)},${y(read(moment) + shift)}`);
+  const latest = curves.map(({ read }) => format(read(history.at(-1)))).join(" and ");
   box.replaceChildren(svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": `Now ${latest}` },
     [0, top / 2, top].flatMap((value) => [
       svg("line", { class: "rule", x1: MARGIN.left, x2: width, y1: y(value), y2: y(value) }),
@@ -27,7 +28,7 @@ export function drawCurves(box, history, curves, { top = 1, format = percent, ma
     curves.map(({ kind, read, error }) => svg("g", { class: kind },
       error && svg("polygon", { class: "band", points: [...trace(read, error), ...trace(read, -error).reverse()].join(" ") }),
       svg("polyline", { class: "curve", points: trace(read).join(" ") }),
-      svg("circle", { class: "end", cx: x(last), cy: y(read(known.at(-1))), r: 3 })))));
+      svg("circle", { class: "end", cx: x(last), cy: y(read(history.at(-1))), r: 3 })))));
 }
 
 export function drawClassMix(list, mix) {

@@ -8,11 +8,13 @@ export function showSignals(info) {
   const facts = [info.shadow ? "Shadow: the model's own answers are returned" : "Live: adapted answers are returned",
     info.method, `${info.bank_size.toLocaleString("en")} in the bank`];
   if (info.learner !== "none") facts.push(`${count(info.steps, "step")}, ${info.rollbacks} undone`);
+  if (signals?.repeated_share > 0.5) facts.push(`${percent(signals.repeated_share)} of the latest images are repeats`);
   byId("stream-facts").textContent = facts.join(" · ");
-  const estimate = (kind, title) => [
+  const estimate = (kind, title, found = estimated?.[kind]) => [
     html("span", { class: `key ${kind}` }, title),
-    estimated ? `≈ ${percent(estimated[kind].accuracy)}` : "–",
-    estimated ? `estimate, ± ${Math.round(100 * estimated[kind].error)} points` : "too few images",
+    found ? `≈ ${percent(found.accuracy)}` : "–",
+    found ? `estimate, ± ${Math.round(100 * found.error)} points`
+      : estimated ? "estimated only with consensus" : "too few images",
   ];
   showTiles(byId("stream-tiles"), [
     ["Images", info.images.toLocaleString("en"), `${count(signals?.drift.changes ?? 0, "change point")}`],
@@ -34,5 +36,5 @@ export function showHistory(history, { signals }) {
     { top, format: (value) => value.toFixed(1), marks: signals?.drift.change_points });
   drawCurves(byId("changed-chart"), history, [{ kind: "adapted", read: (moment) => moment.changed_share }]);
   drawCurves(byId("accuracy-chart"), history, ["source", "adapted"].map((kind) => (
-    { kind, read: (moment) => moment[`${kind}_accuracy`], error: signals?.estimated_accuracy?.[kind].error })));
+    { kind, read: (moment) => moment[`${kind}_accuracy`], error: signals?.estimated_accuracy?.[kind]?.error })));
 }

@@ -27,10 +27,13 @@ function showList(streams) {
 function showInfo(info) {
   open.info = info;
   showSignals(info);
-  if (byId("apply").disabled) {
-    byId("mode").value = JSON.stringify(info.own_shadow ?? "default");
-    byId("learner").value = info.learner;
-  }
+  byId("mode").value = JSON.stringify(open.edits.shadow ?? info.own_shadow ?? "default");
+  byId("learner").value = open.edits.learner ?? info.learner;
+}
+
+function edit(setting) {
+  Object.assign(open.edits, setting);
+  byId("apply").disabled = false;
 }
 
 function suggest(stream = open) {
@@ -62,7 +65,7 @@ async function refreshStream(stream) {
 }
 
 function openStream(name) {
-  open = name == null ? null : { name };
+  open = name == null ? null : { name, edits: {} };
   byId("stream").hidden = true;
   byId("no-stream").hidden = Boolean(open);
   byId("stream-name").textContent = name;
@@ -83,13 +86,13 @@ const refresh = reporting(async () => {
 });
 
 async function apply() {
-  const stream = open, learner = byId("learner").value;
+  const stream = open, { learner = stream.info.learner } = stream.edits;
   const loses = learner !== stream.info.learner && stream.info.steps > 0;
   if (loses && !(await confirmAction("Change the learner?", "What the present one has learned is lost.", "Change"))) return;
-  // Only what was changed, so that the rest goes on following the server.
-  const shadow = JSON.parse(byId("mode").value);
-  const info = await api.configure(stream.name, { shadow, learner: learner === stream.info.learner ? null : learner });
+  // Only what was edited here: the rest may follow the server, or have been set by someone else.
+  const info = await api.configure(stream.name, stream.edits);
   if (stream !== open) return;
+  stream.edits = {};
   byId("mode").focus();
   byId("apply").disabled = true;
   showInfo(info);
@@ -97,8 +100,10 @@ async function apply() {
 }
 
 async function forget() {
-  const { name } = open;
-  if (!(await confirmAction(`Forget ${name}?`, "Its bank, labels, settings and learned weights are deleted.", "Forget it"))) return;
+  const { name, info } = open;
+  const consequence = "Its bank, labels, settings and learned weights are deleted."
+    + (info.shadow && !settings.shadow ? " That ends its shadow mode: its next images get adapted answers." : "");
+  if (!(await confirmAction(`Forget ${name}?`, consequence, "Forget it"))) return;
   await api.forget(name);
   openStream(null);
   await refresh();
@@ -117,7 +122,8 @@ export function startStreams(givenModel, givenSettings) {
   byId("learner").append(...settings.learners.map((name) => new Option(name)));
   byId("class-names").append(...model.labels.map((name) => new Option(name)));
   byId("search").oninput = refresh;
-  byId("mode").onchange = byId("learner").onchange = () => (byId("apply").disabled = false);
+  byId("mode").onchange = ({ target }) => edit({ shadow: JSON.parse(target.value) });
+  byId("learner").onchange = ({ target }) => edit({ learner: target.value });
   byId("server-mode").onchange = reporting(switchServer);
   byId("apply").onclick = reporting(apply);
   byId("forget").onclick = reporting(forget);
