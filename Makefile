@@ -31,6 +31,7 @@ tools: | $(BIN)/pip
 
 # For a GPU machine: it needs neither images nor the default models' weights.
 test-gpu: .venv/.test
+	$(BIN)/python -c "import torch; torch.cuda.init()"
 	$(BIN)/pytest -k cuda
 	$(BIN)/python -m benchmarks.speed --random-weights
 

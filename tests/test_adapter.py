@@ -1,6 +1,8 @@
 import io
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +10,8 @@ import timm
 import torch
 
 import acclimate
-from tests.helpers import CLASSES, DEVICES, picture, pictures, saved
+from tests.every_call import check_against_the_cpu
+from tests.helpers import CLASSES, DEVICES, needs_cuda, picture, pictures, saved
 
 
 def test_public_names_resolve():
@@ -33,6 +36,26 @@ def test_the_library_needs_none_of_the_services_packages(tiny):
         "platformdirs",
         "acclimate_service",
     }
+
+
+def test_no_tensor_is_left_behind_on_a_pretend_gpu(tiny):
+    program = [sys.executable, "-m", "tests.second_device", *tiny.values()]
+    subprocess.run(program, check=True, cwd=Path(__file__).parents[1])
+
+
+@needs_cuda
+def test_every_call_on_cuda_is_as_on_the_cpu(tiny):
+    check_against_the_cpu(*tiny.values(), "cuda")
+
+
+@needs_cuda
+def test_auto_on_cuda_replays_graphs_for_several_threads(tiny):
+    adapter, images = acclimate.Adapter(**tiny, device="cuda"), pictures(*range(70))
+    assert all("CUDA graphs" in engine for engine in adapter.model().engines)
+    with ThreadPoolExecutor(4) as threads:
+        first, *others = threads.map(lambda name: adapter.predict(images, stream=name), "abcd")
+    for other in others:
+        assert [each.confidence for each in other] == pytest.approx([p.confidence for p in first])
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -69,7 +69,7 @@ def time_steps(adapter: Adapter, files: Sequence[bytes], images: int) -> tuple[f
     pictures = [Image.open(io.BytesIO(file)).convert("RGB") for file in files[:images]]
     crops = torch.stack(list(map(source.preprocessing.crop, pictures)))
     learner = adapter.factory.create_learner("pstarc")
-    lesson = Lesson(crops, torch.empty(0), torch.Generator(), learner.learning_rate)
+    lesson = Lesson(crops.to(device), torch.empty(0), torch.Generator(), learner.learning_rate)
     ours = time_call(partial(learner.step, lesson), 2)
 
     network = copy.deepcopy(source.network).to(device)

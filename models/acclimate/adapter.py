@@ -18,7 +18,7 @@ from acclimate import options
 from acclimate.answers import build_predictions
 from acclimate.descriptions import MapPoint, ModelInfo, Moment, StoredImage, StreamInfo
 from acclimate.devices import choose_device, plain_modes
-from acclimate.encoder import Encoded, Encoder, PreparedImage, check_prepared
+from acclimate.encoder import Encoded, Encoder
 from acclimate.errors import ModelError, SettingError
 from acclimate.export import export_model
 from acclimate.images import ImageInput, as_batch
@@ -28,6 +28,7 @@ from acclimate.options import StreamKey
 from acclimate.predictions import Prediction
 from acclimate.preprocessing import Preprocessing
 from acclimate.registry import Registry
+from acclimate.runner import PreparedImage, check_prepared
 from acclimate.search import choose_search
 from acclimate.signals import bank_map
 from acclimate.stream_factory import StreamFactory

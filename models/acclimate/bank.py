@@ -115,8 +115,9 @@ class Bank:
         self.reliability[rows] = backing.flatten()
 
     def note_adapted(self, rows: Tensor, answers: Tensor) -> None:
-        blind = ~self.is_labelled[rows]
-        self.adapted_confidence[rows[blind]], self.adapted[rows[blind]] = answers[blind].max(1)
+        blind, (confidence, answer) = ~self.is_labelled[rows], answers.max(1)
+        self.adapted_confidence[rows] = confidence.where(blind, self.adapted_confidence[rows])
+        self.adapted[rows] = answer.where(blind, self.adapted[rows])
 
     def describe_rows(self, rows: Sequence[int]) -> list[StoredImage]:
         if not rows:
@@ -191,8 +192,9 @@ class Bank:
         for name, value in values.items():
             self.columns[name] = self.grow(self.columns.get(name, value[:0]), len(batch))
         rows = self._claim_rows(list(batch.ids), kept)
+        index = answer.new_tensor(rows)
         for name, value in values.items():
-            self.columns[name][rows] = value
+            self.columns[name][index] = value
         self.written_rows.update(rows)
         self.clock += len(batch)
         self._mark_echoes()
@@ -219,7 +221,7 @@ class Bank:
         counted = (~self.is_echo).float()
         mean_distance = 1 - (counted @ self.generic_features / counted.sum()).square().sum()
         self.is_echo[:] = self.novelty < _ECHO_DISTANCE * mean_distance
-        self.is_echo[self.novelty.argmax()] = False
+        self.is_echo.index_fill_(0, self.novelty.argmax()[None], False)
 
     def _claim_rows(self, ids: list[str], kept: list[int]) -> list[int]:
         free = list(range(len(self), min(self.capacity, len(self) + len(ids))))

@@ -75,7 +75,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type != "cuda":
         return tensor
     computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
-    with torch.cuda.stream(copying):
+    with torch.cuda.device(device), torch.cuda.stream(copying):
         uploaded = tensor.pin_memory().to(device, non_blocking=True)
     computing.wait_stream(copying)
     uploaded.record_stream(computing)

@@ -1,34 +1,15 @@
 """From images to what the methods work on: the source's answer, and features."""
 
-import os
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from acclimate.device_crops import Canvas, can_crop_on_device, upload
-from acclimate.engines import join_passes
-from acclimate.engines.choice import choose_engine
-from acclimate.errors import BadImagesError, ImageError
-from acclimate.images import ImageInput, decode_image, identify_image
 from acclimate.loading import Model, SourceModel
-from acclimate.preprocessing import Preprocessing
-
-_LARGEST_RUN = 256
-
-
-@dataclass(frozen=True)
-class PreparedImage:
-    id: str
-    crops: dict[Preprocessing, Tensor]
-    pixels: npt.NDArray[np.uint8] | None = None
-    """In the place of `crops`, where the device will make them."""
+from acclimate.runner import PreparedImage, Runner
 
 
 @dataclass(frozen=True)
@@ -48,20 +29,16 @@ class Encoded:
 
     def select(self, positions: Sequence[int]) -> Self:
         index = list(positions)
+        # A list as an index is uploaded, and the upload waits for the device.
+        is_run = index and index == list(range(index[0], index[-1] + 1))
+        rows = slice(index[0], index[-1] + 1) if is_run else index
         return type(self)(
             [self.ids[at] for at in index],
-            self.logits[index],
-            self.source_features[index],
-            self.generic_features[index],
+            self.logits[rows],
+            self.source_features[rows],
+            self.generic_features[rows],
             [self.crops[at] for at in index] if self.crops else (),
         )
-
-
-def check_prepared(results: Sequence[PreparedImage | str]) -> list[PreparedImage]:
-    """All the images, or an error that names each one that could not be read."""
-    if reasons := {at: result for at, result in enumerate(results) if isinstance(result, str)}:
-        raise BadImagesError(reasons)
-    return [result for result in results if isinstance(result, PreparedImage)]
 
 
 def join_features(features: Sequence[Tensor]) -> Tensor:
@@ -69,39 +46,16 @@ def join_features(features: Sequence[Tensor]) -> Tensor:
     return normalize(torch.cat([normalize(part) for part in features], dim=1))
 
 
-class Encoder:
+class Encoder(Runner):
     def __init__(
         self, source: SourceModel, generics: Sequence[Model], device: torch.device, precision: str
     ) -> None:
+        super().__init__([source, *generics], device, precision)
         self.source = source
         self.generics = tuple(generics)
-        self.models = (source, *generics)
-        self.device = device
-        self.precision = precision
-        self.engines = [choose_engine(model, device, precision) for model in self.models]
-        self.crops_on_device = device.type == "cuda"
-        self._preprocessings = {model.preprocessing for model in self.models}
-        self._min_side = max(each.decoded_side for each in self._preprocessings)
-        self._last_batch = torch.cuda.Event() if device.type == "cuda" else None
-        self._lock = threading.Lock()
-
-    def prepare(self, image: ImageInput) -> PreparedImage:
-        """Decodes once, for all the models. Any thread may call this."""
-        picture = decode_image(image, min_side=self._min_side)
-        id_, wanted = identify_image(picture), self._preprocessings
-        if self.crops_on_device and all(can_crop_on_device(each, picture) for each in wanted):
-            return PreparedImage(id_, {}, np.asarray(picture))
-        return PreparedImage(id_, {each: each.crop(picture) for each in wanted})
-
-    def try_prepare(self, image: ImageInput | ImageError) -> PreparedImage | str:
-        """Or why it cannot be read. An image may be the error that fetching it raised."""
-        try:
-            return str(image) if isinstance(image, ImageError) else self.prepare(image)
-        except ImageError as error:
-            return f"{image!s}: {error}" if isinstance(image, str | os.PathLike) else str(error)
 
     def encode(self, images: Sequence[PreparedImage]) -> Encoded:
-        crops, ((logits, features), *generics) = self._run(images, with_source=True)
+        crops, ((logits, features), *generics) = self.run(images)
         return Encoded(
             [image.id for image in images],
             logits,
@@ -109,54 +63,3 @@ class Encoder:
             join_features([features for (features,) in generics]),
             crops.unbind(),
         )
-
-    def extract(self, images: Sequence[PreparedImage]) -> Tensor:
-        """The generic features alone."""
-        return join_features([features for (features,) in self._run(images, with_source=False)[1]])
-
-    def _run(
-        self, images: Sequence[PreparedImage], *, with_source: bool
-    ) -> tuple[Tensor, list[list[Tensor]]]:
-        """The source's crops, and each model's outputs. Out of memory, it tries half as many."""
-        size = min(len(images), _LARGEST_RUN)
-        while True:
-            try:
-                with self._lock:
-                    parts = [
-                        self._run_part(images[start : start + size], with_source)
-                        for start in range(0, len(images), size)
-                    ]
-                break
-            except (torch.OutOfMemoryError, MemoryError):
-                if size == 1:
-                    raise
-            size = (size + 1) // 2
-        crops, outputs = zip(*parts, strict=True)
-        return torch.cat(crops), [join_passes(list(each)) for each in zip(*outputs, strict=True)]
-
-    def _run_part(
-        self, images: Sequence[PreparedImage], with_source: bool
-    ) -> tuple[Tensor, list[list[Tensor]]]:
-        crops = self._crop(images)
-        if self._last_batch:
-            # One batch is launched ahead. Any more, and waiting requests would never merge.
-            self._last_batch.synchronize()
-        pairs = list(zip(self.models, self.engines, strict=True))[0 if with_source else 1 :]
-        waits = [engine.start(crops[model.preprocessing]) for model, engine in pairs]
-        if self._last_batch:
-            self._last_batch.record(torch.cuda.current_stream(self.device))
-        return crops[self.source.preprocessing], [wait() for wait in waits]
-
-    def _crop(self, images: Sequence[PreparedImage]) -> dict[Preprocessing, Tensor]:
-        pictures = [image.pixels for image in images if image.pixels is not None]
-        canvas = Canvas(pictures, self.device) if pictures else None
-        crops = {}
-        for each in self._preprocessings:
-            parts = [canvas.crop(each)] if canvas else []
-            if cropped := [image.crops[each] for image in images if image.crops]:
-                parts.append(upload(torch.stack(cropped), self.device))
-            crops[each] = parts[0]
-            if len(parts) > 1:
-                order = torch.tensor([bool(image.crops) for image in images]).argsort(stable=True)
-                crops[each] = torch.cat(parts)[upload(order.argsort(), self.device)]
-        return crops

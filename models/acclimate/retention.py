@@ -51,5 +51,5 @@ def _value_memories(bank: "Bank", remembered: Tensor) -> Tensor:
         classes, classes
     )
     # A class counts as far as its best row is reliable, so stray answers claim no share.
-    fair_share = remembered.sum().clamp_min(1) / reliability[rank == 0].sum().clamp_min(1)
+    fair_share = remembered.sum().clamp_min(1) / (reliability * (rank == 0)).sum().clamp_min(1)
     return reliability * 0.5 ** (rank / fair_share)

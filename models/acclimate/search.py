@@ -1,5 +1,6 @@
 """Exact nearest neighbours by inner product, through torch or through faiss."""
 
+import threading
 from functools import cache
 from typing import Any, Protocol
 
@@ -8,6 +9,9 @@ from torch import Tensor
 
 from acclimate.errors import SettingError
 from acclimate.options import SEARCHES, check_choice
+
+# faiss aborts the process if two threads use its GPU resources at once.
+_gpu_lock = threading.Lock()
 
 
 class Search(Protocol):
@@ -29,7 +33,7 @@ def search_faiss(queries: Tensor, rows: Tensor, k: int) -> tuple[Tensor, Tensor]
 
     arguments = (queries.float().contiguous(), rows.float().contiguous(), min(k, len(rows)))
     if rows.is_cuda:
-        with torch.cuda.device(rows.device):
+        with _gpu_lock, torch.cuda.device(rows.device):
             similarities, found = faiss.knn_gpu(
                 _gpu_resources(), *arguments, metric=faiss.METRIC_INNER_PRODUCT
             )

@@ -173,9 +173,10 @@ class Stream:
         fresh = set(rows[(self.bank.arrival[rows] >= clock) & ~self.bank.is_echo[rows]].tolist())
         sightings = []
         for at, row in enumerate(rows.tolist()):
-            frozen = batch.logits[at], batch.source_features[at]
-            # A copy, or one gathered crop would keep its whole batch in memory.
-            sightings.append(Sighting(batch.crops[at].clone(), *frozen, opinions[at], row in fresh))
+            parts = batch.crops[at], batch.logits[at], batch.source_features[at], opinions[at]
+            # Copies, or one gathered image would keep its whole batch in memory.
+            crop, logits, features, opinion = (each.clone() for each in parts)
+            sightings.append(Sighting(crop, logits, features, opinion, row in fresh))
             fresh.discard(row)
         return sightings
 

@@ -14,13 +14,13 @@ from tqdm import tqdm
 
 from acclimate import SettingError
 from acclimate.devices import choose_device, trains_in_bf16
-from acclimate.encoder import Encoder
 from acclimate.export import check_new_folder, export_model
-from acclimate.loading import load_generics, load_source
+from acclimate.loading import Model, load_generics, load_source
 from acclimate.offline.collection import Collection
 from acclimate.offline.schedule import Schedule
 from acclimate.offline.training import Training
 from acclimate.offline.workspace import Workspace
+from acclimate.runner import Runner
 from acclimate.support import check_exportable
 from acclimate.trainee import Trainee
 from acclimate_service.folders import scan_folder
@@ -37,13 +37,16 @@ def adapt(folder: Path, out: Path, schedule: Schedule, models: Mapping[str, Any]
     details = {name: models[name] for name in ("checkpoint", "labels", "preprocessing")}
     source = load_source(models["model"], **details)
     check_exportable(source)
-    encoder = Encoder(source, load_generics(models["generic"]), device, precision)
+    generics = load_generics(models["generic"])
+    extractors = Runner(generics, device, precision)
 
     beside = out.with_name(f"{out.name}.partial")
-    workspace = Workspace(beside, _fingerprint(folder, paths, encoder, schedule))
+    workspace = Workspace(beside, _fingerprint(folder, paths, [source, *generics], schedule))
     with contextlib.closing(workspace):
         with tqdm(desc="Reading", total=len(paths), unit="image") as bar:
-            collection, unreadable = Collection.scan(paths, encoder, workspace, bar.update)
+            collection, unreadable = Collection.scan(paths, extractors, workspace, bar.update)
+        # Training needs the device's memory that their engines hold.
+        del extractors
         for reason in unreadable:
             click.echo(f"Skipped {reason}", err=True)
         if len(collection) < _FEWEST_IMAGES:
@@ -68,9 +71,11 @@ def _check_count(count: int, folder: Path) -> None:
         )
 
 
-def _fingerprint(folder: Path, paths: Sequence[Path], encoder: Encoder, schedule: Schedule) -> str:
+def _fingerprint(
+    folder: Path, paths: Sequence[Path], models: Sequence[Model], schedule: Schedule
+) -> str:
     files = [
         (str(path.relative_to(folder)), path.exists() and path.stat().st_size) for path in paths
     ]
-    run = [files, [model.fingerprint for model in encoder.models], asdict(schedule)]
+    run = [files, [model.fingerprint for model in models], asdict(schedule)]
     return hashlib.sha256(json.dumps(run).encode()).hexdigest()

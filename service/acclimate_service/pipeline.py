@@ -7,11 +7,12 @@ from functools import partial
 from typing import TypeVar
 
 from acclimate import AcclimateError, Adapter, ImageError, Prediction
-from acclimate.encoder import Encoded, PreparedImage, check_prepared
+from acclimate.encoder import Encoded
 from acclimate.errors import first_line
 from acclimate.images import MAX_PIXELS, ImageInput, count_pixels
 from acclimate.learning import LearningSettings
 from acclimate.options import NO_LEARNER, StreamKey
+from acclimate.runner import PreparedImage, check_prepared
 from acclimate_service.errors import InferenceError, OverloadedError, TooLargeError
 from acclimate_service.lanes import Lane, Lanes
 from acclimate_service.limits import MAX_IMAGES, MAX_REQUEST_PIXELS, Limits

@@ -10,7 +10,8 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from acclimate.encoder import Encoded, Encoder, PreparedImage
+from acclimate.encoder import Encoded, Encoder
+from acclimate.runner import PreparedImage
 from acclimate_service.metrics import Metrics
 
 # Requests are merged up to this many images. Past it, a CPU gains nothing and answers wait.

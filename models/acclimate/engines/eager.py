@@ -1,10 +1,12 @@
 """Plain PyTorch: it runs any model on any device, and in fp32 it is the reference."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 
+from acclimate.devices import without_tf32
 from acclimate.engines import Engine, join_passes
 from acclimate.loading import Model
 from acclimate.networks import copy_to_device
@@ -36,5 +38,6 @@ class EagerEngine(Engine):
 
     def forward(self, crops: Tensor) -> list[Tensor]:
         images, bf16 = self._normalise(crops), self.precision == "bf16"
-        with torch.autocast(self.device.type, torch.bfloat16, bf16, cache_enabled=False):
+        casting = torch.autocast(self.device.type, torch.bfloat16, bf16, cache_enabled=False)
+        with casting, without_tf32() if self.device.type == "cuda" else nullcontext():
             return list(self._network(images))

@@ -47,12 +47,16 @@ class GraphEngine(EagerEngine):
                     self.forward(crops)
             torch.cuda.current_stream().wait_stream(side)
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=self._pool, stream=side):
+            # Other threads may use the device. And a failed capture does not restore the stream.
+            capture = torch.cuda.graph(graph, self._pool, side, capture_error_mode="thread_local")
+            with torch.cuda.stream(side), capture:
                 outputs = self.forward(crops)
-        self._pool = graph.pool()
+        # With `self` in the closure, a dropped engine's graphs would wait for the collector, and
+        # freeing one in the middle of another capture spoils that.
+        self._pool, device = graph.pool(), self.device
 
         def replay() -> list[Tensor]:
-            with torch.cuda.device(self.device):
+            with torch.cuda.device(device):
                 graph.replay()
             return outputs
 

@@ -10,11 +10,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from acclimate.encoder import Encoder, PreparedImage
+from acclimate.encoder import join_features
 from acclimate.errors import ImageError
 from acclimate.images import decode_image
 from acclimate.offline.workspace import Workspace
 from acclimate.preprocessing import Preprocessing
+from acclimate.runner import PreparedImage, Runner
 
 _FILES_A_PART = 256
 
@@ -31,7 +32,7 @@ class Collection:
     def scan(
         cls,
         paths: Sequence[Path],
-        encoder: Encoder,
+        extractors: Runner,
         workspace: Workspace,
         progress: Callable[[int], object],
     ) -> tuple[Self, list[str]]:
@@ -41,7 +42,7 @@ class Collection:
         for start in range(0, len(paths), _FILES_A_PART):
             part, name = paths[start : start + _FILES_A_PART], f"scan-{start}"
             if name not in workspace:
-                workspace.save(name, *_scan_part(part, encoder))
+                workspace.save(name, *_scan_part(part, extractors))
             tensors, notes = workspace.load(name)
             for path, (id_, reason) in zip(part, json.loads(notes["files"]), strict=True):
                 if id_:
@@ -74,11 +75,15 @@ class Collection:
                 yield torch.stack(list(ahead))
 
 
-def _scan_part(paths: Sequence[Path], encoder: Encoder) -> tuple[dict[str, Tensor], dict[str, str]]:
+def _scan_part(
+    paths: Sequence[Path], extractors: Runner
+) -> tuple[dict[str, Tensor], dict[str, str]]:
     with ThreadPoolExecutor(torch.get_num_threads()) as readers:
-        results = list(readers.map(encoder.try_prepare, paths))
+        results = list(readers.map(extractors.try_prepare, paths))
     images = [each for each in results if isinstance(each, PreparedImage)]
-    features = encoder.extract(images) if images else torch.empty(0)
+    features = torch.empty(0)
+    if images:
+        features = join_features([each for (each,) in extractors.run(images)[1]])
     files = [(each.id, "") if isinstance(each, PreparedImage) else ("", each) for each in results]
     rows = {image.id: row.clone() for image, row in zip(images, features, strict=True)}
     return rows, {"files": json.dumps(files)}

@@ -84,7 +84,7 @@ class Training:
             rate = self._learning_rate * (1 + math.cos(math.pi * share_done)) / 2
             with torch.enable_grad():
                 loss = self._recipe.measure_loss(
-                    images[batch].to(device), pixels, votes[batch], generator
+                    images[batch].to(device), pixels.to(device), votes[batch], generator
                 )
                 self._trainee.descend(loss, rate)
             progress(len(batch))

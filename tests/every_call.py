@@ -1,0 +1,43 @@
+"""Every call of the library on one device, where any tensor left on the CPU would raise."""
+
+import pytest
+
+from acclimate import Adapter, options
+from acclimate.journal import Journal
+from tests.helpers import encoded, picture, with_crops
+
+
+def check_against_the_cpu(model, generic, device):
+    there, here = (list(_play(model, generic, each)) for each in (device, "cpu"))
+    assert there == pytest.approx(here, abs=0.02)
+
+
+def _play(model, generic, device):
+    settings = {"precision": "fp32", "bank_capacity": 256, "thumbnails": True}
+    adapter = Adapter(model, generic=generic, device=device, **settings)
+    adapter.encoder.crops_on_device = True
+    for method in options.METHODS:
+        adapter.configure(method, method=method)
+        for seed in range(6):
+            batch = with_crops(encoded(64, seed, classes=3, device=device))
+            if seed > 2:
+                batch = batch.select(sorted(range(64), key=lambda at: at % 3))
+            answers = adapter.answer(batch, stream=method, top_k=3, explain=True)
+            yield sum(each.confidence for each in answers) / len(answers)
+            adapter.feedback({answers[0].id: 0}, stream=method)
+        yield _look_around(adapter, method)
+    images = [picture(seed, (700, 90) if seed == 3 else (96, 64)) for seed in range(10)]
+    for learner in options.LEARNERS:
+        adapter.configure(learner, learner=learner, step_images=4, guard=False)
+        adapter.predict(images[:6], stream=learner)
+        adapter.configure(learner, guard=True)
+        yield adapter.predict(images[6:], stream=learner)[0].source.confidence
+        yield _look_around(adapter, learner)
+
+
+def _look_around(adapter, name):
+    assert adapter.suggest(stream=name)
+    assert adapter.map(name)
+    with adapter.registry.use(adapter.key(name)) as stream:
+        restored = adapter.factory.restore(name, Journal(stream).collect(bulk=True)).stream
+    return restored.describe().signals.drift.distance
