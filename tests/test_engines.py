@@ -18,7 +18,9 @@ import acclimate
 from acclimate.device_crops import Canvas
 from acclimate.engines import choice, graphs
 from acclimate.engines.eager import EagerEngine
+from acclimate.engines.int8_convolutions import quantise_convolutions
 from acclimate.engines.samples import draw_check_crops
+from acclimate.images import decode_image
 from acclimate.loading import load_generic, load_source
 from tests.helpers import DEVICES, needs_cuda, picture, pictures
 
@@ -65,6 +67,34 @@ def test_auto_turns_down_int8_for_a_model_that_it_spoils(name, caplog, monkeypat
 def test_auto_keeps_int8_for_the_default_extractor():
     model = load_generic(acclimate.options.GENERIC)
     assert choice.choose_engine(model, CPU, "auto").precision == "int8"
+
+
+def test_int8_calibrated_on_made_up_pictures_holds_on_real_ones(assets):
+    model = load_source("resnet18.a1_in1k")
+    paths = sorted((assets / "data/imagenet20/val").glob("*/*.jpg"))[::25]
+    crops = torch.stack([model.preprocessing.crop(decode_image(path)) for path in paths])
+    reference = EagerEngine(model, CPU, "fp32").run(crops)[0]
+    engine = choice.choose_engine(model, CPU, "auto")
+    assert engine.precision == "int8"
+    assert choice.measure_agreement(engine.run(crops)[0], reference) > 0.995
+    # Calibration runs BatchNorm in training mode, which must not reach the user's model.
+    assert EagerEngine(model, CPU, "fp32").run(crops)[0].equal(reference)
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.SiLU])
+def test_convolutions_get_unsigned_inputs_only_after_a_relu(activation):
+    torch.manual_seed(0)
+    stem = nn.Conv2d(3, 8, 8, stride=8), nn.BatchNorm2d(8), activation()
+    head = nn.Conv2d(8, 5, 3, padding="same", dilation=2), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    model = load_source(nn.Sequential(*stem, *head), preprocessing={"size": 64})
+    network = quantise_convolutions(model)
+    assert (network is None) == (activation is nn.SiLU)
+    if network:
+        crops = draw_check_crops(model.preprocessing)
+        outputs = choice.choose_engine(model, CPU, "int8").run(crops)[0]
+        assert (
+            choice.measure_agreement(outputs, EagerEngine(model, CPU, "fp32").run(crops)[0]) > 0.99
+        )
 
 
 def test_a_plain_module_is_converted():

@@ -15,7 +15,7 @@ import torch
 from acclimate.loading import Model
 
 # Raise it when a change to the conversion or the check outdates what is cached.
-_RECIPE = 3
+_RECIPE = 4
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from torch.jit._trace import TracerWarning
 from acclimate.engines import Engine, join_passes
 from acclimate.engines.cache import find_cached
 from acclimate.engines.cores import CORES_A_PASS, PASSES, share_workers
+from acclimate.engines.int8_convolutions import quantise_convolutions
 from acclimate.engines.samples import draw_calibration_crops
 from acclimate.loading import Model, SourceModel
 
@@ -41,7 +43,7 @@ class VinoEngine(Engine):
         name = f"{'int8' if precision == 'int8' else 'float'}-{openvino.__version__[:8]}"
 
         def write(folder: Path) -> None:
-            graph = _quantise(_convert(model), model) if precision == "int8" else _convert(model)
+            graph = _convert_to_int8(model) if precision == "int8" else _convert(model)
             openvino.save_model(graph, folder / "graph.xml", compress_to_fp16=False)
 
         with find_cached(model, name, write) as folder:
@@ -93,6 +95,12 @@ def _convert(model: Model) -> Any:
         return openvino.convert_model(traced, example_input=example, input=[example.shape])
 
 
+def _convert_to_int8(model: Model) -> Any:
+    if network := quantise_convolutions(model):
+        return _convert(replace(model, network=network))
+    return _quantise_with_nncf(_convert(model), model)
+
+
 def _list_exact_steps(graph: Any, share: float) -> list[str]:
     """The steps that int8 would spoil. In the first `share` of a network, pale or blurred detail is
     smaller than one level of int8. At the end, nothing averages an error out: that is the last
@@ -111,7 +119,7 @@ def _gives_one_vector(op: Any) -> bool:
     return sum(side != 1 for side in op.get_output_partial_shape(0).get_max_shape()) == 1
 
 
-def _quantise(graph: Any, model: Model) -> Any:
+def _quantise_with_nncf(graph: Any, model: Model) -> Any:
     # Importing NNCF would warn of a CUDA toolkit that nothing here needs.
     logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     import nncf
