@@ -81,6 +81,10 @@ class Bank:
     def largest_batch(self) -> int:
         return max(1, self.capacity // 4)
 
+    def is_fresh_since(self, clock: int) -> Tensor:
+        """A mask of the rows that have arrived since then, and are not echoes."""
+        return (self.arrival >= clock) & ~self.is_echo
+
     def newest(self, count: int) -> Tensor:
         """Up to `count` rows that are not echoes, in order of arrival."""
         rows = (~self.is_echo).nonzero().flatten()

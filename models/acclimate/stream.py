@@ -170,7 +170,7 @@ class Stream:
         self, batch: Encoded, rows: Tensor, opinions: Tensor, clock: int
     ) -> list[Sighting]:
         """`clock` is the bank's from before the batch."""
-        fresh = set(rows[(self.bank.arrival[rows] >= clock) & ~self.bank.is_echo[rows]].tolist())
+        fresh = set(rows[self.bank.is_fresh_since(clock)[rows]].tolist())
         sightings = []
         for at, row in enumerate(rows.tolist()):
             parts = batch.crops[at], batch.logits[at], batch.source_features[at], opinions[at]

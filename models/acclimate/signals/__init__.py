@@ -38,10 +38,9 @@ class Monitor:
         # A young stream's figures move fast, and cost little.
         if images - self.looked_at < min(_IMAGES_A_LOOK, images / 8):
             return
-        bank = self._bank
-        fresh = int(((bank.arrival >= self._clock) & ~bank.is_echo).sum())
+        fresh = int(self._bank.is_fresh_since(self._clock).sum())
         self._repeated_share = round(1 - fresh / (images - self.looked_at), 4)
-        self.looked_at, self._clock = images, bank.clock
+        self.looked_at, self._clock = images, self._bank.clock
         if self._watch.check():
             self.changes += 1
             self._change_points = [*self._change_points, images][-_CHANGE_POINTS_SHOWN:]

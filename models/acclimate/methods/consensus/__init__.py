@@ -78,14 +78,11 @@ class Consensus(Method):
     def _current_findings(self) -> Findings:
         found, bank = self._findings, self.bank
         if found and found.label_revision == bank.label_revision:
-            waiting = int(self._is_new(found).sum())
+            waiting = int(bank.is_fresh_since(found.clock).sum())
             if waiting < min(self.constants.refit_every, int((~bank.is_echo).sum()) / 8):
                 return found
         self._findings = self._refit()
         return self._findings
-
-    def _is_new(self, found: Findings) -> Tensor:
-        return (self.bank.arrival >= found.clock) & ~self.bank.is_echo
 
     def _refit(self) -> Findings:
         bank, constants = self.bank, self.constants
@@ -114,7 +111,7 @@ class Consensus(Method):
     def _score(self, rows: Tensor, found: Findings, fit: Fit) -> tuple[Tensor, Tensor]:
         """Scores `rows` together with the rows that the fit lacks, and those just before them."""
         bank, constants, survey = self.bank, self.constants, found.survey
-        is_new = self._is_new(found)
+        is_new = bank.is_fresh_since(found.clock)
         needed = is_new.clone()
         needed[rows] = True
         if found.runs:
