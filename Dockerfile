@@ -18,7 +18,7 @@ COPY models models
 COPY service service
 EXPOSE 8000
 # The first start downloads the weights and converts the models.
-HEALTHCHECK --interval=10s --timeout=5s --start-period=15m CMD ["python", "-c", "import os, urllib.request as u; u.build_opener(u.ProxyHandler({})).open(f\"http://127.0.0.1:{os.environ.get('ACCLIMATE_PORT') or 8000}/health/ready\")"]
+HEALTHCHECK --interval=10s --timeout=5s --start-period=15m CMD ["python", "-c", "import os, urllib.request as u; p = os.environ.get('ACCLIMATE_PORT', ''); u.build_opener(u.ProxyHandler({})).open(f\"http://127.0.0.1:{p if p.isdigit() else 8000}/health/ready\")"]
 CMD ["acclimate", "serve"]
 
 FROM base AS cpu

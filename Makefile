@@ -1,4 +1,6 @@
-PYTHON ?= python3
+IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
+PYTHON ?= $(shell for each in python3 python3.13 python3.12 python3.11 python3.14; do \
+	$$each $(IS_RECENT) 2>/dev/null && echo $$each && exit; done; echo python3)
 BIN := .venv/bin
 FAISS := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),gpu,cpu)
 
@@ -51,9 +53,13 @@ constraints: .venv/.test
 	$(addprefix --extra ,cpu gpu corruptions onnx transformers ray) $(ARGS)
 
 $(BIN)/pip:
+	@$(PYTHON) $(IS_RECENT) || { echo "acclimate needs Python 3.11 or later, and $(PYTHON) is not. \
+	Install one, and name it, as in: make serve PYTHON=python3.12" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/.serve: pyproject.toml | $(BIN)/pip
+	@$(BIN)/python $(IS_RECENT) \
+	|| { echo "The Python in .venv is older than 3.11: delete .venv, and try again." >&2; exit 1; }
 	$(BIN)/pip install -e '.[$(FAISS),corruptions,onnx,transformers]'
 	@touch $@
 

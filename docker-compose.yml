@@ -40,7 +40,7 @@ services:
             - {driver: nvidia, count: 1, capabilities: [gpu]}
 
   redis:
-    image: redis:7.4.2-alpine
+    image: redis:7.4.10-alpine
     restart: unless-stopped
     command:
       - redis-server

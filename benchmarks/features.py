@@ -17,7 +17,7 @@ from tqdm import tqdm
 from acclimate.devices import choose_device
 from acclimate.encoder import Encoded, join_features
 from acclimate.engines.choice import choose_engine
-from acclimate.images import decode_image
+from acclimate.imaging import decode_image
 from acclimate.labels import Labels
 from acclimate.loading import Model, load_generic, load_source
 from acclimate_service.folders import scan_folder

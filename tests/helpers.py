@@ -9,6 +9,7 @@ import zlib
 from dataclasses import replace
 
 import numpy as np
+import pillow_heif
 import pytest
 import torch
 from PIL import Image
@@ -36,8 +37,23 @@ def picture(seed=0, size=(96, 64)):
 
 def saved(image, format="PNG", **options):
     buffer = io.BytesIO()
-    image.save(buffer, format, **options)
+    if format == "HEIF":
+        # Not through Pillow, where it would take the place of the decoder that is under test.
+        heif = pillow_heif.from_pillow(image)
+        heif.save(buffer, **options)
+    else:
+        image.save(buffer, format, **options)
     return buffer.getvalue()
+
+
+def distance(first, second):
+    return np.abs(np.asarray(first, float) - np.asarray(second, float)).mean()
+
+
+def with_chunk(png, kind, content, *, at_end=False):
+    at, body = len(png) - 12 if at_end else 33, kind + content
+    chunk = struct.pack(">I", len(content)) + body + struct.pack(">I", zlib.crc32(body))
+    return png[:at] + chunk + png[at:]
 
 
 def png_claiming(side):

@@ -17,6 +17,7 @@ import yaml
 from click.testing import CliRunner
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 from torchvision.datasets import Imagenette
 
 from acclimate_service import cli
@@ -61,6 +62,8 @@ def test_compose_publishes_little_and_its_variant_needs_no_gpu():
         ("acclimate", "127.0.0.1"),
         ("grafana", "127.0.0.1"),
     }
+    # Earlier releases can be made to run code through Lua, or through RESTORE.
+    assert Version(re.search(r"[\d.]+", services["redis"]["image"])[0]) >= Version("7.4.10")
     assert "nvidia" in json.dumps(services)
     assert not re.search("gpu|cuda", json.dumps(on_cpu))
     assert services["acclimate"]["environment"]["ACCLIMATE_DEVICE"] == "cuda"

@@ -153,6 +153,37 @@ def test_other_weights_are_refused_and_the_state_is_left(durable, backend, tiny)
     assert read_parts(backend) == before
 
 
+@pytest.mark.parametrize("stored_by", ["this release", "format 1's first release"])
+def test_labels_follow_their_names_when_the_list_is_reordered(durable, stored_by, monkeypatch):
+    def recall(*names):
+        with durable(labels=names) as adapter:
+            (prediction,) = adapter.predict(picture())
+        return prediction.label, prediction.confidence
+
+    with monkeypatch.context() as patch:
+        if stored_by != "this release":
+            patch.setattr("acclimate.stream.Stream.name_labels", lambda stream: {})
+            patch.setattr("acclimate_service.storage.keeping.recall_class_names", lambda *_: [])
+        with durable(labels=["giraffe", "horse", "dog"]) as first:
+            (prediction,) = first.predict(picture())
+            given = prediction.label
+            first.feedback({prediction.id: given})
+    assert recall("horse", "dog", "giraffe") == (given, 1)
+    assert recall("Dog", "Giraffe", "Horse") == (given.title(), 1)
+    assert recall("a dog", "a giraffe", "a horse") == (f"a {given}", 1)
+
+
+def test_a_label_whose_name_has_gone_is_not_given_to_another_class(durable):
+    with durable(labels=["giraffe", "horse", "dog"]) as first:
+        first.feedback({first.predict(picture())[0].id: "horse"})
+    with durable(labels=["zebra", "giraffe", "dog"]) as second:
+        assert second.predict(picture())[0].confidence < 1
+        with pytest.raises(acclimate.StateError, match="'horse'"):
+            second.feedback({})
+    with durable(labels=["horse", "giraffe", "dog"]) as third:
+        assert third.predict(picture())[0].top[0] == acclimate.ClassScore("horse", 0, 1)
+
+
 def test_one_server_at_a_time_writes_a_stream(durable):
     with durable() as second:
         with durable() as first:

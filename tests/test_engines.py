@@ -4,6 +4,7 @@ import logging
 import pkgutil
 import subprocess
 import sys
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -16,12 +17,12 @@ from torch import nn
 
 import acclimate
 from acclimate.device_crops import Canvas
-from acclimate.engines import choice, graphs
+from acclimate.engines import cache, choice, graphs
 from acclimate.engines.eager import EagerEngine
 from acclimate.engines.int8_convolutions import quantise_convolutions
-from acclimate.engines.samples import draw_check_crops
-from acclimate.images import decode_image
+from acclimate.imaging import decode_image
 from acclimate.loading import load_generic, load_source
+from acclimate.samples import draw_check_crops
 from tests.helpers import DEVICES, needs_cuda, picture, pictures
 
 CPU = torch.device("cpu")
@@ -64,6 +65,45 @@ def test_auto_turns_down_int8_for_a_model_that_it_spoils(name, caplog, monkeypat
     assert str(choice.choose_engine(model, CPU, "auto")) == str(first)
 
 
+@pytest.fixture
+def cached(tiny, tmp_path, monkeypatch):
+    """A model, and the folder in which its engine has been cached."""
+    monkeypatch.setenv("ACCLIMATE_CACHE", str(tmp_path))
+    monkeypatch.setitem(choice.ENGINES, "cpu", choice.ENGINES["cpu"][-1:])
+    choice.choose_engine(model := load_source(tiny["model"]), CPU, "auto")
+    return model, tmp_path
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("graph.bin", lambda data: data[: len(data) // 2].ljust(len(data), b"\0")),
+        ("graph.xml", lambda data: data.replace(b'"ReLU"', b'"Tanh"')),
+        ("agreement", lambda data: b""),
+    ],
+)
+def test_a_damaged_cache_is_noticed_and_made_again(cached, name, damage, caplog):
+    (model, folder), crops = cached, draw_check_crops(cached[0].preprocessing)[:2]
+    running = choice.choose_engine(model, CPU, "auto")
+    (path,), expected = folder.rglob(name), running.run(crops)[0]
+    path.write_bytes(damage(path.read_bytes()))
+    assert running.run(crops)[0].equal(expected)
+    for _ in range(2):
+        assert choice.choose_engine(model, CPU, "auto").run(crops)[0].equal(expected)
+    assert caplog.text.count("is damaged") == 1
+
+
+@pytest.mark.parametrize("changed", ["openvino", "nncf", "timm", "hardware"])
+def test_a_verdict_does_not_outlast_a_library_or_the_hardware(cached, changed, monkeypatch):
+    monkeypatch.setattr(choice, "measure_agreement", lambda *outputs: 0.5)
+    assert choice.choose_engine(cached[0], CPU, "auto").runtime == "OpenVINO"
+    if changed == "hardware":
+        features = {**torch.cpu.get_capabilities(), "a_new_instruction": True}
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(cache, "version", lambda name: version(name) + "1" * (name == changed))
+    assert choice.choose_engine(cached[0], CPU, "auto").runtime == "PyTorch"
+
+
 def test_auto_keeps_int8_for_the_default_extractor():
     model = load_generic(acclimate.options.GENERIC)
     assert choice.choose_engine(model, CPU, "auto").precision == "int8"
@@ -86,7 +126,7 @@ def test_convolutions_get_unsigned_inputs_only_after_a_relu(activation):
     torch.manual_seed(0)
     stem = nn.Conv2d(3, 8, 8, stride=8), nn.BatchNorm2d(8), activation()
     head = nn.Conv2d(8, 5, 3, padding="same", dilation=2), nn.AdaptiveAvgPool2d(1), nn.Flatten()
-    model = load_source(nn.Sequential(*stem, *head), preprocessing={"size": 64})
+    model = load_source(nn.Sequential(*stem, *head), preprocessing=acclimate.Preprocessing(size=64))
     network = quantise_convolutions(model)
     assert (network is None) == (activation is nn.SiLU)
     if network:
@@ -98,7 +138,10 @@ def test_convolutions_get_unsigned_inputs_only_after_a_relu(activation):
 
 
 def test_a_plain_module_is_converted():
-    model = load_source(nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 3)))
+    model = load_source(
+        nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 3)),
+        preprocessing="imagenet",
+    )
     engine = choice.choose_engine(model, CPU, "auto")
     assert engine.runtime == "OpenVINO"
     assert engine.run(draw_check_crops(model.preprocessing)[:2])[1].shape == (2, 12)
@@ -111,7 +154,7 @@ class Branching(nn.Module):
 
 
 def test_a_module_that_branches_on_pixels_is_not_traced():
-    model = load_source(Branching())
+    model = load_source(Branching(), preprocessing="imagenet")
     black = torch.zeros(1, 3, 224, 224, dtype=torch.uint8)
     assert (choice.choose_engine(model, CPU, "auto").run(black)[0] > 0).all()
     with pytest.raises(acclimate.SettingError, match="cannot run in int8"):
@@ -186,7 +229,11 @@ class Hungry(nn.Module):
 
 def test_running_out_of_memory_splits_the_batch(tiny):
     adapter = acclimate.Adapter(
-        Hungry(), generic=tiny["generic"], method="source", precision="fp32"
+        Hungry(),
+        preprocessing="imagenet",
+        generic=tiny["generic"],
+        method="source",
+        precision="fp32",
     )
     images = pictures(*range(11))
     assert adapter.predict(images) == [adapter.predict(image)[0] for image in images]

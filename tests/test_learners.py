@@ -123,7 +123,8 @@ def test_roid_weighs_and_corrects_as_its_paper_says():
         -sum(x * math.log(x / (1 - x)) for x in (0.4, 0.3, 0.3)), abs=1e-3
     )
     prior = p.mean(0) + (1 / 3) / p.mean(0).max()
-    torch.testing.assert_close(roid.correct_prior(p.log()).softmax(1), normalize(p * prior, p=1))
+    logits = p.log() + 3
+    torch.testing.assert_close(roid.correct_prior(logits), 3 * logits * normalize(prior, 1, 0))
 
 
 @torch.no_grad()

@@ -1,13 +1,13 @@
-import pickle
+import json
+import shutil
 
 import pytest
 import timm
 import torch
-from safetensors.torch import save_file
 from torch import nn
 
 import acclimate
-from acclimate import LabelError, ModelError, Preprocessing
+from acclimate import LabelError, ModelError, Preprocessing, SettingError
 from acclimate.labels import Labels
 from acclimate.loading import load_generic, load_source
 from acclimate.networks import Backbone
@@ -68,51 +68,6 @@ def test_an_extractor_gives_timms_features_however_it_pools(pool):
     torch.testing.assert_close(Backbone(model)(images)[0], expected)
 
 
-@pytest.mark.parametrize("filename", ["w.safetensors", "w.pth"])
-def test_checkpoint_and_labels_file_match_the_folder(tiny, adapter, tmp_path, filename):
-    weights = timm.create_model(f"local-dir:{tiny['model']}", pretrained=True).state_dict()
-    (torch.save if filename.endswith("pth") else save_file)(weights, tmp_path / filename)
-    (tmp_path / "labels.txt").write_bytes(("\r\n".join(CLASSES) + "\r\n\r\n").encode("utf-8-sig"))
-    loaded = acclimate.Adapter(
-        "test_resnet",
-        checkpoint=tmp_path / filename,
-        labels=tmp_path / "labels.txt",
-        generic=tiny["generic"],
-        precision="fp32",
-    )
-    assert loaded.predict(picture()) == adapter.predict(picture())
-
-
-def test_a_training_loops_checkpoint_is_unwrapped_unless_it_holds_two_models(tiny, tmp_path):
-    weights = load_source(tiny["model"]).network.model.state_dict()
-    prefixed, second = (
-        {f"{p}.{name}": w for name, w in weights.items()} for p in ("net", "ema.net")
-    )
-    for saved in ({"epoch": 3, "model_state_dict": weights}, {"state_dict": prefixed}):
-        torch.save(saved, path := tmp_path / "w.pth")
-        found = load_source("test_resnet", checkpoint=path).network.model.state_dict()
-        torch.testing.assert_close(found, weights)
-    torch.save(prefixed | second, path)
-    with pytest.raises(ModelError, match=r"has no ema\.net"):
-        load_source("test_resnet", checkpoint=path)
-
-
-def test_a_checkpoint_cannot_run_code(tmp_path):
-    class Payload:
-        def __reduce__(self):
-            return (tmp_path / "ran").touch, ()
-
-    (tmp_path / "w.pth").write_bytes(pickle.dumps(Payload(), protocol=2))
-    with pytest.raises(ModelError, match="plain state dict"):
-        load_source("test_resnet", checkpoint=tmp_path / "w.pth")
-    assert not (tmp_path / "ran").exists()
-
-
-def test_a_checkpoint_of_another_architecture_is_refused(tiny):
-    with pytest.raises(ModelError, match="do not fit resnet18"):
-        load_source("resnet18", checkpoint=f"{tiny['model']}/model.safetensors")
-
-
 @pytest.mark.parametrize("ending", [[], [nn.Softmax(1)]])
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 2e-2)])
 def test_any_module_serves_and_is_left_unchanged(tiny, ending, precision, tolerance):
@@ -148,9 +103,60 @@ def test_any_module_serves_and_is_left_unchanged(tiny, ending, precision, tolera
         ("resnet18.a1_in1k", {"labels": ["a", "b"]}, "1000 classes but 2 labels"),
         ("resnet18.a1_in1k", {"labels": "missing.txt"}, "Cannot read the labels"),
         ("vit_small_patch14_dinov2.lvd142m", {}, "no classification head"),
-        (nn.Linear(7, 3), {}, "give the preprocessing"),
+        (nn.Linear(7, 3), {"preprocessing": "imagenet"}, "give the preprocessing"),
+        (nn.Linear(7, 3), {}, "does not state the size, mean, std"),
+        (
+            nn.Linear(7, 3),
+            {"preprocessing": {"mean": 0.5, "std": 0.5}},
+            "does not state the size of",
+        ),
     ],
 )
 def test_a_wrong_model_says_what_to_do(model, options, advice):
     with pytest.raises(ModelError, match=advice):
         load_source(model, **options)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"means": 0.5}, "use one of size, mean"),
+        ({"mean": [1, 2]}, "or 3 of each"),
+        ({"mean": [123.675, 116.28, 103.53]}, "mean has 123.675, .* scale of 0 to 1"),
+        ({"std": 58.395}, "std has 58.395, .* scale of 0 to 1"),
+        ({"mean": float("nan")}, "mean has nan, .* scale of 0 to 1"),
+        ({"std": float("inf")}, "scale of 0 to 1"),
+        ({"std": 0}, "above 0"),
+        ({"mean": None}, "mean must be a number"),
+        ({"crop_pct": 87.5}, "scale is 0 to 1"),
+        ({"crop_pct": float("nan")}, "scale is 0 to 1"),
+        ({"size": "big"}, "size must be a number"),
+        ({"size": 32.5}, "whole pixels"),
+        ({"size": [3, 224, 224]}, "height and width"),
+        ({"interpolation": "cubic"}, "bicubic"),
+    ],
+)
+def test_wrong_preprocessing_is_explained(fields, cause):
+    with pytest.raises(SettingError, match=cause):
+        Preprocessing().change(fields)
+
+
+def test_preprocessing_takes_numbers_as_people_write_them():
+    assert Preprocessing().change({"size": 224.0}) == Preprocessing(size=[224.0, 224])
+    assert json.dumps(Preprocessing(size=224.0).size) == "[224, 224]"
+    assert Preprocessing(mean=0, std=1 / 255).mean == (0, 0, 0)
+    with pytest.raises(SettingError, match="0 to 255"):
+        Preprocessing(mean=[123.675, 116.28, 103.53])
+
+
+def test_a_timm_folders_config_is_checked_and_its_gaps_are_not_filled(tiny, tmp_path):
+    path = shutil.copytree(tiny["model"], tmp_path / "model") / "config.json"
+    config = json.loads(path.read_text())
+    config["pretrained_cfg"]["mean"] = [123.675] * 3
+    path.write_text(json.dumps(config))
+    with pytest.raises(SettingError, match="0 to 255"):
+        load_source(path.parent)
+    del config["pretrained_cfg"]["mean"]
+    path.write_text(json.dumps(config))
+    with pytest.raises(ModelError, match="does not state the mean of"):
+        load_source(path.parent)

@@ -110,6 +110,17 @@ def test_the_normalisation_of_a_bare_onnx_file_is_never_guessed(onnx_file, monke
     assert load_source(onnx_file, preprocessing=given).preprocessing == Preprocessing(size=160)
 
 
+def test_the_size_of_an_onnx_file_that_takes_any_is_never_guessed(tmp_path):
+    module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(3, 2, 1))
+    graph = onnx.load(path := export(module, torch.zeros(1, 3, 8, 8), tmp_path / "m.onnx"))
+    for side in graph.graph.input[0].type.tensor_type.shape.dim[2:]:
+        side.dim_param = "side"
+    onnx.save(graph, path)
+    with pytest.raises(ModelError, match="does not state the size of"):
+        load_source(path, preprocessing={"mean": 0.5, "std": 0.5})
+    assert load_source(path, preprocessing="imagenet").preprocessing == Preprocessing()
+
+
 def test_weights_beside_the_graph_are_in_its_fingerprint(onnx_file):
     onnx.save(onnx.load(onnx_file), onnx_file, save_as_external_data=True, location="weights")
     before, weights = load_source(onnx_file).fingerprint, onnx_file.with_name("weights")
@@ -145,22 +156,6 @@ def test_a_missing_extra_is_named(onnx_file, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(ModelError, match=r"pip install -e '\.\[onnx\]'"):
         load_source(onnx_file)
-
-
-@pytest.mark.parametrize(
-    ("fields", "cause"),
-    [
-        ({"means": 0.5}, "use one of size, mean"),
-        ({"mean": [1, 2]}, "cannot be used"),
-        ({"std": 0}, "above 0"),
-        ({"size": "big"}, "cannot be used"),
-        ({"size": 32.5}, "cannot be used"),
-        ({"interpolation": "cubic"}, "bicubic"),
-    ],
-)
-def test_wrong_preprocessing_is_explained(fields, cause):
-    with pytest.raises(SettingError, match=cause):
-        Preprocessing().change(fields)
 
 
 def test_preprocessing_on_the_command_line_must_be_json():
@@ -216,6 +211,15 @@ def test_a_processor_that_squashes_gets_all_of_a_long_picture(transformers_folde
     processor = transformers.AutoImageProcessor.from_pretrained(transformers_folder)
     expected = processor(image, return_tensors="pt").pixel_values
     torch.testing.assert_close(ours.normaliser()(ours.crop(image)[None]), expected)
+
+
+def test_a_multi_label_transformers_model_is_refused_as_such(transformers_folder):
+    config = json.loads((path := transformers_folder / "config.json").read_text())
+    path.write_text(json.dumps(config | {"problem_type": "multi_label_classification"}))
+    with pytest.raises(ModelError, match="multi-label"):
+        load_source(transformers_folder)
+    reading = load_source(transformers_folder, outputs="sigmoid").outputs
+    assert reading.read_scores(torch.zeros(1, 3)).tolist() == [[0.5] * 3]
 
 
 def test_a_transformers_model_with_no_head_is_refused(transformers_folder):

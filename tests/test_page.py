@@ -1,7 +1,10 @@
 """The web page, in real Chromium."""
 
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote
 
+import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -192,9 +195,36 @@ def test_a_trial_outlasts_a_server_that_is_briefly_unavailable(page, server, lab
     expect(page.locator("#cards > li > img")).to_have_count(12)
 
 
-def test_a_file_can_be_uploaded_from_the_api_docs(page, server, tmp_path):
+@pytest.fixture
+def proxy(server):
+    """Serves the server under /team/acclimate, and tells it nothing of that."""
+
+    class Forward(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("content-length", 0)))
+            path = self.path.removeprefix("/team/acclimate")
+            reply = httpx.Response(404)
+            if path != self.path:
+                reply = server.request(
+                    self.command, path, content=body, headers=self.headers.items()
+                )
+            self.send_response(reply.status_code)
+            self.send_header("content-type", reply.headers.get("content-type", "text/plain"))
+            self.end_headers()
+            self.wfile.write(reply.content)
+
+        do_POST = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Forward) as host:
+        threading.Thread(target=host.serve_forever).start()
+        yield f"http://127.0.0.1:{host.server_port}/team/acclimate"
+        host.shutdown()
+
+
+@pytest.mark.parametrize("has_prefix", [False, True])
+def test_a_file_can_be_uploaded_from_the_api_docs(page, server, proxy, has_prefix, tmp_path):
     picture().save(tmp_path / "photo.jpg")
-    page.goto(f"{server.base_url}/docs")
+    page.goto(f"{proxy if has_prefix else server.base_url}/docs")
     page.locator("[data-path='/predict']").click()
     page.locator("input[type=file]").first.set_input_files(tmp_path / "photo.jpg")
     page.get_by_role("button", name="Execute").click()

@@ -4,14 +4,20 @@ import asyncio
 import contextlib
 import threading
 
+import httpx
 import pytest
+import torch
 from torch import nn
 
 import acclimate
 from acclimate.learners.bn import Bn
+from acclimate_service import paths
+from acclimate_service.access import Access
+from acclimate_service.app import create_app
 from acclimate_service.errors import InferenceError, OverloadedError
+from acclimate_service.limits import Limits
 from acclimate_service.pipeline import Pipeline
-from tests.helpers import picture, pictures
+from tests.helpers import picture, pictures, saved
 
 BLACK = picture().point(lambda _: 0)
 
@@ -45,7 +51,9 @@ class Fragile(nn.Module):
 
 @pytest.fixture
 def pipeline(tiny):
-    adapter = acclimate.Adapter(Fragile(), generic=tiny["generic"], precision="fp32")
+    adapter = acclimate.Adapter(
+        Fragile(), preprocessing="imagenet", generic=tiny["generic"], precision="fp32"
+    )
     with contextlib.closing(Pipeline(adapter, max_queue=8)) as built:
         yield built
     Fragile.gate = None
@@ -123,6 +131,41 @@ def test_a_lost_device_turns_unhealthy(pipeline, monkeypatch):
     with pytest.raises(InferenceError, match="device lost"):
         asyncio.run(pipeline.predict([picture()], pipeline.adapter.key("a"), top_k=1))
     assert not pipeline.healthy
+
+
+class Overflowing(nn.Module):
+    """NaN for a black image. Once `broken` is set, for all but a blank one."""
+
+    broken = False
+
+    def forward(self, images):
+        is_bad = images.amax((1, 2, 3)) < -1.5
+        is_bad |= Overflowing.broken & (images.std((2, 3)).amax(1) > 0.01)
+        return images.mean((2, 3)).where(~is_bad[:, None], torch.nan)
+
+
+def test_the_probes_fail_once_the_model_gives_only_nan(tiny, monkeypatch):
+    options = {"preprocessing": "imagenet", "generic": tiny["generic"], "precision": "fp32"}
+
+    async def try_image(image):
+        reply = await client.post("/predict", content=saved(image))
+        probes = [await client.get(path) for path in paths.PROBES]
+        return reply.status_code, {each.status_code for each in probes}
+
+    with contextlib.closing(Pipeline(acclimate.Adapter(Overflowing(), **options))) as pipeline:
+        app = create_app(pipeline, Access({}, loopback_only=True), Limits())
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+        assert asyncio.run(try_image(BLACK)) == (500, {200})
+        monkeypatch.setattr(Overflowing, "broken", True)
+        assert asyncio.run(try_image(picture())) == (500, {503})
+        monkeypatch.setattr(Overflowing, "broken", False)
+        assert asyncio.run(try_image(picture())) == (200, {200})
+
+
+def test_a_stream_in_shadow_mode_shares_no_batch_with_a_live_one(pipeline):
+    pipeline.adapter.configure("shadow", shadow=True)
+    send_together(pipeline, [(name, [picture()]) for name in ("live", "shadow", "shadow")])
+    assert (count(pipeline, "batch_size_count"), Fragile.seen) == (3, 3)
 
 
 def test_a_stuck_step_holds_up_its_own_stream_alone(pipeline, monkeypatch, caplog):

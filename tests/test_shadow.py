@@ -4,13 +4,15 @@ import io
 from contextlib import contextmanager
 
 import pytest
+import timm
+import torch
 from PIL import Image
 
 import acclimate
 from acclimate_service.storage import keeper
 from acclimate_service.storage.keeping import keep_streams
 from benchmarks.harness import serving, wait_until
-from tests.helpers import files, picture, pictures
+from tests.helpers import files, picture, pictures, saved
 
 
 def contradict(adapter, stream="default"):
@@ -32,6 +34,38 @@ def test_it_returns_the_sources_answer_and_adapts_just_as_when_live(tiny, adapte
     assert shadow.describe().signals == adapter.describe().signals
     shadow.set_shadow(False)
     assert shadow.predict(pictures(0, 80)) == adapter.predict(pictures(0, 80))
+
+
+@pytest.mark.parametrize("backend", ["sqlite"], indirect=True)
+@torch.no_grad()
+def test_it_is_exact_on_default_options_however_a_stream_comes_to_it(assets, tiny, backend):
+    def is_exact(stream):
+        answers = adapter.predict(images, stream=stream)
+        ids.add(tuple(each.id for each in answers))
+        found = torch.tensor([[score.confidence for score in each.top] for each in answers])
+        same_classes = [each.class_index for each in answers] == own.indices[:, 0].tolist()
+        return same_classes and torch.allclose(found, own.values, atol=1e-5)
+
+    folder, ids = assets / "models/pacs_photo", set()
+    images = [path.read_bytes() for path in sorted(assets.glob("data/pacs/cartoon/*/*"))[::100]]
+    # Large enough to be decoded at a reduced scale.
+    images.append(saved(Image.open(io.BytesIO(images[0])).resize((2000, 2000)), "JPEG"))
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    pixels = torch.stack([transform(Image.open(io.BytesIO(each))) for each in images])
+    own = model(pixels).softmax(1).topk(5)
+
+    adapter = acclimate.Adapter(folder, generic=tiny["generic"])
+    with keep_streams(adapter, backend.address) as running:
+        assert not is_exact("live")
+        adapter.configure("own", shadow=True)
+        assert is_exact("own")
+        running.registry.hand_over(adapter.key("own"))
+        assert not adapter.expects_shadow("own")
+        assert is_exact("own")
+        adapter.set_shadow(True)
+        assert is_exact("live")
+    assert len(ids) == 1
 
 
 def test_one_call_switches_a_stream_or_the_server_and_keeps_the_bank(tiny_flags):

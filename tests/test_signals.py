@@ -99,6 +99,16 @@ def test_a_label_does_not_flatter_the_accuracy_that_is_measured_on_it():
     assert (measured.labels, measured.adapted) == (4, 0.75)
 
 
+def test_an_image_that_is_posted_again_is_scored_by_its_first_answer():
+    stream, images, truth = new_stream(), encoded(400), torch.arange(40) % 5
+    first = answer(stream, images, batch_size=40).argmax(1)[:40]
+    again = answer(stream, images.select(range(40))).argmax(1)
+    stream.pin(dict(zip(images.ids, truth.tolist(), strict=False)))
+    first, again = (float((each == truth).float().mean()) for each in (first, again))
+    assert stream.describe().measured_accuracy.adapted == pytest.approx(first)
+    assert again > first + 0.2
+
+
 def test_the_map_keeps_classes_together():
     places = lay_out(encoded(200).generic_features)
     nearest = torch.cdist(places, places).fill_diagonal_(9).argmin(1)

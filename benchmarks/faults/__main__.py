@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from acclimate.imaging.samples import Decoding
 from acclimate.loading import load_source
 from acclimate_service.replay.plan import Scenario
 from benchmarks.faults import capacity, failover, fuzz, kills, loads
@@ -74,7 +75,7 @@ def fail_over(folder: Path, assets: Path) -> None:
     """On Ray Serve, with a PACS model on art paintings."""
     model = assets / "models/pacs_photo"
     scenario = Scenario(folders=[assets / "data/pacs/art_painting"], limit=1024)
-    items = scenario.plan(scenario.scan(), load_source(model).labels)
+    items = scenario.plan(scenario.scan(), load_source(model).labels, Decoding())
     images, truth = [item.read() for item in items], [item.class_index or 0 for item in items]
     with (
         RedisServer(folder) as redis,

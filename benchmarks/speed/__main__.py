@@ -17,9 +17,9 @@ import click
 
 from acclimate import Adapter, options
 from acclimate.devices import choose_device
-from acclimate.engines.samples import draw_sample
 from acclimate.journal import Journal
 from acclimate.options import StreamKey
+from acclimate.samples import draw_sample
 from acclimate_service.storage import Write
 from acclimate_service.storage.opening import open_store
 from acclimate_service.storage.summaries import write_summary

@@ -6,6 +6,7 @@ import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -17,18 +18,20 @@ from torch import nn
 from acclimate import options
 from acclimate.answers import build_predictions
 from acclimate.descriptions import MapPoint, ModelInfo, Moment, StoredImage, StreamInfo
-from acclimate.devices import choose_device, plain_modes
+from acclimate.devices import choose_device, limit_threads, plain_modes
 from acclimate.encoder import Encoded, Encoder
 from acclimate.errors import ModelError, SettingError
 from acclimate.export import export_model
-from acclimate.images import ImageInput, as_batch
+from acclimate.imaging import ImageInput, as_batch
+from acclimate.imaging.samples import Decoding
 from acclimate.learning import LearningSettings
-from acclimate.loading import PathLike, load_generics, load_source
+from acclimate.loading import GivenLabels, PathLike, load_generics, load_source
+from acclimate.loading.found import GivenPreprocessing
 from acclimate.options import StreamKey
 from acclimate.predictions import Prediction
-from acclimate.preprocessing import Preprocessing
 from acclimate.registry import Registry
 from acclimate.runner import PreparedImage, check_prepared
+from acclimate.samples import draw_sample
 from acclimate.search import choose_search
 from acclimate.signals import bank_map
 from acclimate.stream_factory import StreamFactory
@@ -49,8 +52,12 @@ class Adapter:
         model: PathLike | nn.Module = options.MODEL,
         *,
         checkpoint: PathLike | None = None,
-        labels: PathLike | Sequence[str] | None = None,
-        preprocessing: Preprocessing | Mapping[str, Any] | None = None,
+        checkpoint_key: str | None = None,
+        labels: GivenLabels = None,
+        preprocessing: GivenPreprocessing = None,
+        outputs: str = "auto",
+        bit_depth: int | None = None,
+        bands: Sequence[int] | None = None,
         generic: PathLike | Sequence[PathLike] = options.GENERIC,
         method: str = options.METHOD,
         learner: str = options.NO_LEARNER,
@@ -77,15 +84,24 @@ class Adapter:
         options.check_count("max_streams", max_streams)
         options.check_count("stream_memory", stream_memory)
         options.check_choice("precision", precision, options.PRECISIONS)
+        decoding = Decoding(bit_depth, bands)
+        limit_threads()
         chosen_device = choose_device(device)
         chosen_search = choose_search(search, chosen_device)
 
         with torch.inference_mode(False):
             source = load_source(
-                model, checkpoint=checkpoint, labels=labels, preprocessing=preprocessing
+                model,
+                checkpoint=checkpoint,
+                checkpoint_key=checkpoint_key,
+                labels=labels,
+                preprocessing=preprocessing,
+                outputs=outputs,
             )
             check_method(source, method)
-            self.encoder = Encoder(source, load_generics(generic), chosen_device, precision)
+            self.encoder = Encoder(
+                source, load_generics(generic), chosen_device, precision, decoding
+            )
         self.labels = source.labels
         self.factory = StreamFactory(self.encoder, chosen_search, method, learning, bank_capacity)
         self.registry = Registry(self.factory.create, max_streams, stream_memory)
@@ -110,7 +126,7 @@ class Adapter:
         explain: bool = False,
     ) -> list[Prediction]:
         """Answers one batch. With an unreadable image in it, raises and changes nothing."""
-        prepared = self._prepare(images)
+        prepared = self._prepare(images, exact=self.expects_shadow(stream))
         if not prepared:
             return []
         with self._plain_modes():
@@ -122,6 +138,9 @@ class Adapter:
         options.check_count("top_k", top_k)
         _check_finite(batch)
         with self._plain_modes(), self.registry.use(self.key(stream), create=True) as opened:
+            if shadow := self._find_shadow(opened.shadow):
+                # It is exact already, unless the stream was in a store or has just been switched.
+                _check_finite(batch := self.encoder.make_exact(batch))
             changes = opened.monitor.changes
             answers = opened.answer(batch, explain=explain)
             self.on_drift(opened.monitor.changes - changes)
@@ -129,7 +148,6 @@ class Adapter:
                 opened.thumbnails.add(batch, opened.bank)
             for harm in opened.learning.take_outcomes() if opened.learning else ():
                 self.on_step(harm)
-            shadow = self._find_shadow(opened.shadow)
         return build_predictions(batch, answers, self.labels, top_k=top_k, shadow=shadow)
 
     def feedback(
@@ -157,15 +175,17 @@ class Adapter:
 
     def warm_up(self) -> None:
         """Answers a blank image on a stream that is not kept, so that the first call is fast."""
-        with self._plain_modes():
-            batch = self.encoder.encode(self._prepare(Image.new("RGB", (64, 64), "grey")))
-            _check_finite(batch)
-            self.factory.create_bare("", self.factory.method, 1).answer(batch)
+        self._try_image(Image.new("RGB", (64, 64), "grey"))
+
+    def check_models(self) -> None:
+        """Raises if they fail on a blank image, or on one like a photo."""
+        self.warm_up()
+        self._try_image(draw_sample(3))
 
     def model(self) -> ModelInfo:
-        encoder = self.encoder
+        encoder, source = self.encoder, self.encoder.source
         return ModelInfo(
-            model=Path(encoder.source.name).name,
+            model=Path(source.name).name,
             generic=[Path(generic.name).name for generic in encoder.generics],
             method=self.factory.method,
             learner=self.factory.learning.learner,
@@ -174,6 +194,12 @@ class Adapter:
             engines=list(map(str, encoder.engines)),
             labels=self.labels.names,
             aliases=self.labels.aliases,
+            weights=source.weights,
+            preprocessing=source.preprocessing.describe(),
+            assumed_preprocessing=source.assumed,
+            outputs=source.outputs.kind,
+            shadow_engine=encoder.describe_exact_engine(),
+            **vars(encoder.decoding),
         )
 
     def streams(self, search: str = "", limit: int | None = None) -> list[StreamInfo]:
@@ -217,6 +243,11 @@ class Adapter:
     def set_shadow(self, shadow: bool) -> None:
         # Live by default needs no entry, and one would outvote a later start in shadow mode.
         self.registry.set_shadow(self._owner, shadow if shadow or self.shadow_by_default else None)
+
+    def expects_shadow(self, stream: str) -> bool:
+        """Its mode, as far as that is known with no wait for its lock or the store."""
+        opened = self.registry.streams.get(self.key(stream))
+        return self._find_shadow(opened.shadow if opened else None)
 
     def resolve_shadow(self, info: StreamInfo) -> StreamInfo:
         """A stream knows only its own setting, and not the server's."""
@@ -287,12 +318,22 @@ class Adapter:
     def _find_shadow(self, own: bool | None) -> bool:
         return self.shadow if own is None else own
 
-    def _prepare(self, images: ImageInput | Iterable[ImageInput]) -> list[PreparedImage]:
-        batch = as_batch(images)
+    def _try_image(self, image: Image.Image) -> None:
+        with self._plain_modes():
+            batch = self.encoder.encode(self._prepare(image, exact=self.shadow))
+            _check_finite(batch)
+            if not batch.generic_features.isfinite().all():
+                raise ModelError("A generic extractor's output is not finite: check its weights.")
+            self.factory.create_bare("", self.factory.method, 1).answer(batch)
+
+    def _prepare(
+        self, images: ImageInput | Iterable[ImageInput], *, exact: bool
+    ) -> list[PreparedImage]:
+        batch, prepare = as_batch(images), partial(self.encoder.try_prepare, exact=exact)
         if isinstance(batch, list | tuple | np.ndarray) and not any(map(_is_shared, batch)):
-            results = list(self.decoders.map(self.encoder.try_prepare, batch))
+            results = list(self.decoders.map(prepare, batch))
         else:
-            results = list(map(self.encoder.try_prepare, batch))
+            results = list(map(prepare, batch))
         return check_prepared(results)
 
 

@@ -20,8 +20,12 @@ class Answers:
 def build_predictions(
     batch: Encoded, answers: Answers, labels: Labels, *, top_k: int, shadow: bool
 ) -> list[Prediction]:
-    sources = _rank(batch.logits.softmax(1), labels, top_k if shadow else 1)
-    adapted = _rank(answers.probabilities, labels, 1 if shadow else top_k)
+    own, probabilities = batch.logits.softmax(1), answers.probabilities
+    if batch.scores is not None:
+        is_untouched = probabilities.isclose(own, atol=1e-6).all(1, keepdim=True)
+        own, probabilities = batch.scores, batch.scores.where(is_untouched, probabilities)
+    sources = _rank(own, labels, top_k if shadow else 1)
+    adapted = _rank(probabilities, labels, 1 if shadow else top_k)
     return [
         Prediction(
             id=id_,

@@ -11,7 +11,7 @@ from acclimate.encoder import Encoded
 from acclimate.errors import FeedbackError
 from acclimate.retention import choose_evicted, limit_labels
 
-UNLABELLED = -1
+UNLABELLED = _UNANSWERED = -1
 
 # A row nearer to an earlier one than this share of the mean distance between rows is an echo.
 _ECHO_DISTANCE = 0.15
@@ -55,6 +55,8 @@ class Bank:
     adapted = Column()
     """The last adapted answer from before the row had a label, a learner's part included."""
     adapted_confidence = Column()
+    first_adapted = Column()
+    """The adapted answer when the image was first posted, or _UNANSWERED until it has one."""
     label = Column()
     """The class given as feedback, or UNLABELLED."""
 
@@ -122,6 +124,8 @@ class Bank:
         blind, (confidence, answer) = ~self.is_labelled[rows], answers.max(1)
         self.adapted_confidence[rows] = confidence.where(blind, self.adapted_confidence[rows])
         self.adapted[rows] = answer.where(blind, self.adapted[rows])
+        first = self.first_adapted[rows]
+        self.first_adapted[rows] = answer.where(first == _UNANSWERED, first)
 
     def describe_rows(self, rows: Sequence[int]) -> list[StoredImage]:
         if not rows:
@@ -167,11 +171,13 @@ class Bank:
         self.ids, self.columns = ids, columns
         self._rows = {id_: row for row, id_ in enumerate(ids)}
         self.label_count = int(self.is_labelled.sum()) if ids else 0
-        # In format 1, these two columns may be missing or out of date.
+        # In format 1, these columns may be missing or out of date.
         if len(columns.get("adapted", ())) != len(ids):
             is_its_label = self.is_labelled & (self.confidence == 1)
             columns["adapted"] = self.logits.argmax(1).where(is_its_label, self.answer)
             columns["adapted_confidence"] = self.confidence.clone()
+        if len(columns.get("first_adapted", ())) != len(ids):
+            columns["first_adapted"] = self.adapted.clone()
 
     def _store(self, batch: Encoded, kept: list[int]) -> None:
         confidence, answer = batch.logits.softmax(1).max(1)
@@ -188,6 +194,7 @@ class Bank:
             "reliability": confidence,
             "adapted": answer,
             "adapted_confidence": confidence,
+            "first_adapted": torch.full_like(answer, _UNANSWERED),
             "label": torch.full_like(answer, UNLABELLED),
         }
         if "learned_logits" in self.columns:

@@ -1,7 +1,8 @@
 """What a caller is told of a stream and of the models. Free of torch, for the client's sake."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class EstimatedAccuracy:
 
 @dataclass(frozen=True)
 class MeasuredAccuracy:
-    """On the images labelled through feedback, by the answers from before their labels."""
+    """On the images labelled through feedback, by the answers that they first got."""
 
     labels: int
     source: float
@@ -138,3 +139,14 @@ class ModelInfo:
     labels: Sequence[str]
     aliases: Sequence[Sequence[str]]
     """Other names of each class, if known."""
+    weights: str = ""
+    """Which ones are served: a name or a file, and which of a checkpoint's sets."""
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    assumed_preprocessing: list[str] = field(default_factory=list)
+    """The fields of it that neither the model's files nor the user gave."""
+    outputs: str = ""
+    """How the model's outputs are read."""
+    shadow_engine: str = ""
+    """What runs the model for streams in shadow mode."""
+    bit_depth: int | None = None
+    bands: list[int] | None = None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from acclimate.imaging.samples import Decoding
 from acclimate.loading import Model, SourceModel
 from acclimate.runner import PreparedImage, Runner
 
@@ -23,6 +24,9 @@ class Encoded:
     """[batch, width], unit length"""
     crops: Sequence[Tensor] = ()
     """The source model's input, which a learner needs."""
+    scores: Tensor | None = None
+    """[batch, classes]: the source's own confidences, where they are not the logits' softmax."""
+    images: Sequence[PreparedImage] = ()
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -38,6 +42,8 @@ class Encoded:
             self.source_features[rows],
             self.generic_features[rows],
             [self.crops[at] for at in index] if self.crops else (),
+            None if self.scores is None else self.scores[rows],
+            [self.images[at] for at in index] if self.images else (),
         )
 
 
@@ -48,18 +54,32 @@ def join_features(features: Sequence[Tensor]) -> Tensor:
 
 class Encoder(Runner):
     def __init__(
-        self, source: SourceModel, generics: Sequence[Model], device: torch.device, precision: str
+        self,
+        source: SourceModel,
+        generics: Sequence[Model],
+        device: torch.device,
+        precision: str,
+        decoding: Decoding,
     ) -> None:
-        super().__init__([source, *generics], device, precision)
+        super().__init__([source, *generics], device, precision, decoding)
         self.source = source
         self.generics = tuple(generics)
 
     def encode(self, images: Sequence[PreparedImage]) -> Encoded:
-        crops, ((logits, features), *generics) = self.run(images)
+        crops, ((outputs, features), *generics) = self.run(images)
+        reading = self.source.outputs
         return Encoded(
             [image.id for image in images],
-            logits,
+            reading.read_logits(outputs),
             normalize(features),
             join_features([features for (features,) in generics]),
             crops.unbind(),
+            None if reading.kind == "logits" else reading.read_scores(outputs),
+            images,
         )
+
+    def make_exact(self, batch: Encoded) -> Encoded:
+        """With the source's own answers, from fp32 on a full decoding."""
+        if all(image.is_exact for image in batch.images):
+            return batch
+        return self.encode(list(map(self.prepare_exactly, batch.images)))

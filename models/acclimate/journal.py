@@ -13,6 +13,7 @@ from torch import Tensor
 
 from acclimate.errors import StateError, first_line
 from acclimate.guard import Record
+from acclimate.labels import Labels
 from acclimate.learning import CreateLearner, LearningSettings
 from acclimate.records import pack, seal, split_rows, unpack, unseal
 from acclimate.signals.recent_answers import measure_accuracy
@@ -66,8 +67,11 @@ class Journal:
         create_stream: Callable[[str, str, int], Stream],
         create_learner: CreateLearner,
         device: torch.device,
+        former_names: Mapping[int, str] | None = None,
     ) -> Self:
-        """`create_stream` takes a name, a method and a bank's capacity."""
+        """`create_stream` takes a name, a method and a bank's capacity. `former_names` are the
+        classes' names for a stream that was stored without them.
+        """
         try:
             head, columns = unpack(parts["head"], device)
             if head["format"] != FORMAT:
@@ -80,6 +84,7 @@ class Journal:
             journal._restore_methods(parts, device)
             journal._restore_monitor(parts, device)
             journal._restore_learner(head, advantages, parts, device)
+            journal._follow_names(head, former_names or {})
         except (LookupError, ValueError, TypeError, safetensors.SafetensorError) as error:
             raise StateError(
                 f"The stored stream {name!r} cannot be read ({first_line(error)})."
@@ -112,6 +117,7 @@ class Journal:
             "capacity": bank.capacity,
             "clock": bank.clock,
             "label_revision": bank.label_revision,
+            "label_names": stream.name_labels(),
             "ids": bank.ids,
             "row_layout": self._layout,
         }
@@ -182,6 +188,13 @@ class Journal:
         bank.restore(head["ids"], columns | split_rows(rows, self._layout, device))
         bank.clock, bank.label_revision = head["clock"], head["label_revision"]
         stream.measured_accuracy = measure_accuracy(bank)
+
+    def _follow_names(self, head: dict[str, Any], former_names: Mapping[int, str]) -> None:
+        """Labels are stored as indices, and the user may since have reordered the names."""
+        stream, stored = self.stream, head.get("label_names", {})
+        former = dict(former_names) | {int(at): name for at, name in stored.items()}
+        if labelled := stream.name_labels().keys() & former.keys():
+            stream.move_labels(Labels(stream.class_names).follow(former, labelled))
 
     def _restore_methods(self, parts: Mapping[str, bytes], device: torch.device) -> None:
         stream = self.stream

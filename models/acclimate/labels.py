@@ -1,16 +1,13 @@
 """A model's class names, and the other names by which people know each class."""
 
-import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
-from pathlib import Path
-from typing import Self
 
-from acclimate.errors import LabelError, ModelError, first_line
+from acclimate.errors import LabelError
 
 
 @dataclass(frozen=True)
@@ -19,33 +16,19 @@ class Labels:
     aliases: Sequence[Sequence[str]] = ()
     """For each class, its WordNet id and synonyms, where it has any."""
 
-    @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> Self:
-        """Reads one name a line, in the order of the model's outputs."""
-        try:
-            lines = Path(path).read_text(encoding="utf-8-sig").strip().splitlines()
-        except (OSError, UnicodeDecodeError) as error:
-            raise ModelError(
-                f"Cannot read the labels file {path} ({first_line(error)}): "
-                "give a UTF-8 text file with one class name a line."
-            ) from error
-        names = [line.strip() for line in lines]
-        if "" in names:
-            raise ModelError(
-                f"Line {names.index('') + 1} of {path} is blank: "
-                "give one class name a line, in the order of the model's outputs."
-            )
-        return cls(names)
-
     def __len__(self) -> int:
         return len(self.names)
+
+    def find_name(self, name: str) -> list[int]:
+        """The classes of this name, in any letter case."""
+        exact = [index for index, each in enumerate(self.names) if each == name]
+        return exact or self._by_name.get(_fold(name), [])
 
     def index(self, label: str | int) -> int:
         """Finds a class by name in any letter case, then by alias, then by index."""
         key = _fold(str(label))
         if isinstance(label, str):
-            exact = [index for index, name in enumerate(self.names) if name == label]
-            matches = exact or self._by_name.get(key) or self._by_alias.get(key, [])
+            matches = self.find_name(label) or self._by_alias.get(key, [])
             if len(matches) == 1:
                 return matches[0]
             if matches:
@@ -56,6 +39,22 @@ class Labels:
         guesses = " or ".join(repr(self.names[self._by_name[name][0]]) for name in close)
         hint = f" (did you mean {guesses}?)" if close else ""
         raise LabelError(f"{label!r} is not one of the model's {len(self)} classes{hint}")
+
+    def follow(self, former: Mapping[int, str], indices: Iterable[int]) -> dict[int, int]:
+        """The index now of each of these classes, from the names that all the classes had."""
+        known, moves = set(map(_fold, former.values())), {}
+        for index in indices:
+            matches = self.find_name(former[index])
+            # A new name in the place of one that is gone is a renaming.
+            if index in matches or not (matches or _fold(self.names[index]) in known):
+                matches = [index]
+            if len(matches) != 1:
+                raise LabelError(
+                    f"its labels include {former[index]!r}, which is now the name of "
+                    f"{len(matches)} classes, and {self.names[index]!r} has taken its place"
+                )
+            moves[index] = matches[0]
+        return moves
 
     @cached_property
     def _by_name(self) -> dict[str, list[int]]:

@@ -1,4 +1,4 @@
-"""Gives every kind of classifier one output: its logits and the features that they came from."""
+"""Gives every kind of classifier one output: its class scores, and the features behind them."""
 
 import copy
 from typing import Any, TypeAlias, TypeVar
@@ -44,7 +44,6 @@ class PlainClassifier(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        self.ends_in_softmax = False
         self._has_features = False
         self._head_input: Tensor | None = None
         self._heads: list[nn.Module] = []
@@ -56,8 +55,6 @@ class PlainClassifier(nn.Module):
         logits = self.model(images)
         if not isinstance(logits, Tensor) or logits.ndim != 2:
             raise ModelError("The module must return one tensor of shape (batch, classes).")
-        if self.ends_in_softmax:
-            logits = logits.float().clamp_min(torch.finfo().tiny).log()
         features, self._head_input = self._head_input, None
         # A tracer takes any look at a length for a branch on the pixels.
         if not is_tracing():

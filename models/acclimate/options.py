@@ -20,6 +20,7 @@ STREAM_MEMORY_MB = 4096
 MAX_STREAM_NAME = 128
 
 PRECISIONS = ("auto", "fp32", "bf16", "int8")
+OUTPUTS = ("auto", "logits", "probabilities", "sigmoid")
 SEARCHES = ("torch", "faiss")
 METHODS = {
     "source": "acclimate.methods.source:Source",

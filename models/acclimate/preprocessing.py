@@ -1,12 +1,13 @@
 """A model's own way from a picture to its input tensor."""
 
-import operator
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from PIL import Image
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, create_transform
@@ -19,8 +20,11 @@ from acclimate.options import check_choice
 _MAX_ASPECT_RATIO = 16
 _CHOICES = {
     "crop_mode": ("center", "squash", "border"),
-    "interpolation": ("bilinear", "bicubic", "nearest", "lanczos"),
+    "interpolation": ("bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"),
 }
+_MAX_SIDE = 10_000
+# Over 1, a border is added: some of timm's models take 1.15.
+_CROP_PCT = (0.1, 2)
 
 
 def trim_sliver(image: Image.Image) -> Image.Image:
@@ -46,10 +50,39 @@ class Preprocessing:
     interpolation: str = "bilinear"
 
     def __post_init__(self) -> None:
-        # Lists and a lone side are what people write, and a key must be hashable.
-        object.__setattr__(self, "size", tuple(map(operator.index, np.broadcast_to(self.size, 2))))
-        object.__setattr__(self, "mean", tuple(map(float, self.mean)))
-        object.__setattr__(self, "std", tuple(map(float, self.std)))
+        try:
+            # Lists, lone numbers and 224.0 are what people write, and a key must be hashable.
+            size = _as_numbers("size", self.size)
+            mean, std = (_as_numbers(name, getattr(self, name)) for name in ("mean", "std"))
+            channels = mean.size if mean.ndim else std.size if std.ndim else 3
+            mean, std = np.broadcast_to(mean, channels), np.broadcast_to(std, channels)
+            crop_pct = float(_as_numbers("crop_pct", self.crop_pct))
+        except (TypeError, ValueError) as error:
+            raise _refuse(first_line(error)) from error
+        if size.size not in (1, 2):
+            raise _refuse("size is one side, or the height and width")
+        if any(not 0 < side < _MAX_SIDE or side % 1 for side in size.flat):
+            raise _refuse(f"size is in whole pixels, above 0 and under {_MAX_SIDE:,}")
+        if not _CROP_PCT[0] <= crop_pct <= _CROP_PCT[1]:
+            raise _refuse(
+                f"crop_pct is {crop_pct:g}, but its scale is 0 to 1: write 87.5% as 0.875"
+            )
+        object.__setattr__(self, "size", tuple(map(int, np.broadcast_to(size, 2))))
+        object.__setattr__(self, "mean", tuple(mean.tolist()))
+        object.__setattr__(self, "std", tuple(std.tolist()))
+        self.check_values()
+
+    def check_values(self) -> None:
+        for name, choices in _CHOICES.items():
+            check_choice(name, getattr(self, name), choices)
+        if not all(each > 0 for each in self.std):
+            raise _refuse("std must be a number above 0")
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if wrong := [each for each in values if not 0 <= each <= 1]:
+                raise _refuse(
+                    f"{name} has {wrong[0]:g}, but it is for pixels on the scale of 0 to 1: "
+                    "divide a mean and std for the scale of 0 to 255 by 255"
+                )
 
     @classmethod
     def from_timm(cls, config: Mapping[str, Any]) -> Self:
@@ -67,23 +100,16 @@ class Preprocessing:
         """With these fields in the place of its own. One number stands for every channel."""
         for name in fields:
             check_choice("preprocessing field", name, asdict(self))
-        for name, choices in _CHOICES.items():
-            if name in fields:
-                check_choice(name, fields[name], choices)
         try:
             given = {name: fields.get(name, getattr(self, name)) for name in ("mean", "std")}
             spread = {name: np.broadcast_to(each, len(self.mean)) for name, each in given.items()}
-            changed = replace(self, **{**fields, **spread})
-            if not all(
-                0 < each < 10_000 for each in (*changed.size, *changed.std, changed.crop_pct)
-            ):
-                raise ValueError("size, std and crop_pct must be above 0 and under 10,000")
-            changed.crop(Image.new("RGB", (8, 8)))
-        except (TypeError, ValueError) as error:
-            raise SettingError(
-                f"The preprocessing cannot be used ({first_line(error)})."
-            ) from error
-        return changed
+        except ValueError:
+            raise _refuse(f"give one mean and std, or {len(self.mean)} of each") from None
+        return replace(self, **{**fields, **spread})
+
+    def describe(self) -> dict[str, Any]:
+        """As JSON would give it back."""
+        return dict(json.loads(json.dumps(asdict(self))))
 
     def to_timm(self) -> dict[str, Any]:
         config = asdict(self)
@@ -115,6 +141,16 @@ class Preprocessing:
             normalize=False,
         )
         return transform
+
+
+def _as_numbers(name: str, value: object) -> npt.NDArray[np.float64]:
+    if (array := np.asarray(value)).dtype.kind not in "iuf" or array.ndim > 1:
+        raise ValueError(f"{name} must be a number or a list of numbers")
+    return array.astype(np.float64)
+
+
+def _refuse(cause: str) -> SettingError:
+    return SettingError(f"The preprocessing cannot be used ({cause}).")
 
 
 class _Normalise(nn.Module):

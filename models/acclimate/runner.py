@@ -3,7 +3,8 @@
 import os
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import numpy.typing as npt
@@ -11,10 +12,12 @@ import torch
 from torch import Tensor
 
 from acclimate.device_crops import Canvas, can_crop_on_device, upload
-from acclimate.engines import join_passes
+from acclimate.engines import Engine, join_passes
 from acclimate.engines.choice import choose_engine
+from acclimate.engines.eager import EagerEngine
 from acclimate.errors import BadImagesError, ImageError
-from acclimate.images import ImageInput, decode_image, identify_image
+from acclimate.imaging import ImageInput, decode_image, identify_image, is_reduced, read_content
+from acclimate.imaging.samples import Decoding
 from acclimate.loading import Model
 from acclimate.preprocessing import Preprocessing
 
@@ -27,6 +30,10 @@ class PreparedImage:
     crops: dict[Preprocessing, Tensor]
     pixels: npt.NDArray[np.uint8] | None = None
     """In the place of `crops`, where the device will make them."""
+    is_exact: bool = False
+    """Whether it is to get the first model's own answer, with no shortcut on the way."""
+    original: ImageInput | None = None
+    """What to prepare again for that, where the crops are only close to the model's own."""
 
 
 def check_prepared(results: Sequence[PreparedImage | str]) -> list[PreparedImage]:
@@ -37,7 +44,10 @@ def check_prepared(results: Sequence[PreparedImage | str]) -> list[PreparedImage
 
 
 class Runner:
-    def __init__(self, models: Sequence[Model], device: torch.device, precision: str) -> None:
+    def __init__(
+        self, models: Sequence[Model], device: torch.device, precision: str, decoding: Decoding
+    ) -> None:
+        self.decoding = decoding
         self.models = tuple(models)
         self.device = device
         self.precision = precision
@@ -48,23 +58,62 @@ class Runner:
         self._last_batch = torch.cuda.Event() if device.type == "cuda" else None
         self._lock = threading.Lock()
 
-    def prepare(self, image: ImageInput) -> PreparedImage:
-        """Decodes once, for all the models. Any thread may call this."""
-        picture = decode_image(image, min_side=self._min_side)
-        id_, wanted = identify_image(picture), self._preprocessings
-        if self.crops_on_device and all(can_crop_on_device(each, picture) for each in wanted):
-            return PreparedImage(id_, {}, np.asarray(picture))
-        return PreparedImage(id_, {each: each.crop(picture) for each in wanted})
+    @cached_property
+    def exact_engine(self) -> Engine:
+        """For the first model. Made on first use, since it holds another copy of the weights."""
+        fast = self.engines[0]
+        return fast if fast.is_exact else EagerEngine(self.models[0], self.device, "fp32")
 
-    def try_prepare(self, image: ImageInput | ImageError) -> PreparedImage | str:
+    def describe_exact_engine(self) -> str:
+        fast = self.engines[0]
+        return str(fast) if fast.is_exact else f"fp32 ({EagerEngine.runtime})"
+
+    def prepare(self, image: ImageInput, exact: bool = False) -> PreparedImage:
+        """Decodes once, for all the models. Any thread may call this."""
+        content = read_content(image)
+        picture = decode_image(content, self.decoding, min_side=self._min_side)
+        id_, wanted, own = (
+            identify_image(picture),
+            self._preprocessings,
+            self.models[0].preprocessing,
+        )
+        # A path, where there is one, holds no memory.
+        file = (
+            (image if isinstance(image, str | os.PathLike) else content)
+            if is_reduced(picture)
+            else None
+        )
+        on_device = self.crops_on_device and all(
+            can_crop_on_device(each, picture) for each in wanted
+        )
+        if on_device and not exact:
+            pixels = np.asarray(picture)
+            return PreparedImage(id_, {}, pixels, original=file or pixels)
+        crops = {each: each.crop(picture) for each in wanted}
+        if exact and file:
+            # The id stays that of the reduced picture, so that it is the same in either mode.
+            crops[own] = own.crop(decode_image(content, self.decoding))
+        return PreparedImage(id_, crops, is_exact=exact, original=None if exact else file)
+
+    def prepare_exactly(self, image: PreparedImage) -> PreparedImage:
+        if image.original is None:
+            return replace(image, is_exact=True)
+        return self.prepare(image.original, exact=True)
+
+    def try_prepare(
+        self, image: ImageInput | ImageError, exact: bool = False
+    ) -> PreparedImage | str:
         """Or why it cannot be read. An image may be the error that fetching it raised."""
         try:
-            return str(image) if isinstance(image, ImageError) else self.prepare(image)
+            return str(image) if isinstance(image, ImageError) else self.prepare(image, exact)
         except ImageError as error:
             return f"{image!s}: {error}" if isinstance(image, str | os.PathLike) else str(error)
 
     def run(self, images: Sequence[PreparedImage]) -> tuple[Tensor, list[list[Tensor]]]:
-        """The first model's crops, and each one's outputs. Out of memory, it tries half as many."""
+        """The first model's crops, and each one's outputs. Out of memory, it tries half as many.
+
+        Either all the images are exact, or none.
+        """
         size = min(len(images), _LARGEST_RUN)
         while True:
             try:
@@ -86,7 +135,8 @@ class Runner:
         if self._last_batch:
             # One batch is launched ahead. Any more, and waiting requests would never merge.
             self._last_batch.synchronize()
-        pairs = zip(self.models, self.engines, strict=True)
+        first = self.exact_engine if images[0].is_exact else self.engines[0]
+        pairs = zip(self.models, [first, *self.engines[1:]], strict=True)
         waits = [engine.start(crops[model.preprocessing]) for model, engine in pairs]
         if self._last_batch:
             self._last_batch.record(torch.cuda.current_stream(self.device))

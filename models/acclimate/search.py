@@ -38,6 +38,8 @@ def search_faiss(queries: Tensor, rows: Tensor, k: int) -> tuple[Tensor, Tensor]
                 _gpu_resources(), *arguments, metric=faiss.METRIC_INNER_PRODUCT
             )
     else:
+        # Its own count is that of the host's cores.
+        faiss.omp_set_num_threads(torch.get_num_threads())
         similarities, found = faiss.knn(*arguments, metric=faiss.METRIC_INNER_PRODUCT)
     return similarities, found
 
@@ -46,7 +48,9 @@ def choose_search(name: str, device: torch.device) -> Search:
     if check_choice("search", name, SEARCHES) == "torch":
         return search_torch
     package = "faiss-gpu" if device.type == "cuda" else "faiss-cpu"
-    missing = SettingError(f"Searching with faiss needs {package}: run `pip install {package}`.")
+    missing = SettingError(
+        f"Searching with faiss needs {package}: run `pip install {package}`, or use --search torch."
+    )
     try:
         import faiss
     except ImportError:

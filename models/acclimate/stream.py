@@ -45,6 +45,7 @@ class Stream:
         class_names: Sequence[str] = (),
     ) -> None:
         self.name = name
+        self.class_names = class_names
         self.bank = Bank(bank_capacity)
         self.method = method
         self.settings = LearningSettings()
@@ -78,6 +79,18 @@ class Stream:
 
     def pin(self, classes: Mapping[str, int | None]) -> None:
         self.bank.pin(classes)
+        self.measured_accuracy = measure_accuracy(self.bank)
+
+    def name_labels(self) -> dict[int, str]:
+        """The name of each class that has been given as feedback."""
+        if not (self.bank.label_count and self.class_names):
+            return {}
+        given = self.bank.label[self.bank.is_labelled].unique().tolist()
+        return {index: self.class_names[index] for index in given}
+
+    def move_labels(self, moves: Mapping[int, int]) -> None:
+        labels = self.bank.label
+        self.bank.set_labels(labels.new_tensor([moves.get(each, each) for each in labels.tolist()]))
         self.measured_accuracy = measure_accuracy(self.bank)
 
     def remember(self) -> Callable[[], None]:

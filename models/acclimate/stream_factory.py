@@ -26,9 +26,13 @@ class StreamFactory:
         self._apply_defaults(stream)
         return stream
 
-    def restore(self, name: str, parts: Mapping[str, bytes]) -> Journal:
+    def restore(
+        self, name: str, parts: Mapping[str, bytes], former_names: Mapping[int, str] | None = None
+    ) -> Journal:
         device = self.encoder.device
-        journal = Journal.restore(name, parts, self.create_bare, self.create_learner, device)
+        journal = Journal.restore(
+            name, parts, self.create_bare, self.create_learner, device, former_names
+        )
         self._apply_defaults(journal.stream)
         return journal
 

@@ -1,8 +1,12 @@
 """A copy of the source model that can be trained. The source itself never changes."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
 import torch
 from torch import Tensor, nn
 
+from acclimate.devices import full_fp32
 from acclimate.loading import SourceModel
 from acclimate.networks import copy_to_device
 from acclimate.support import check_trainable
@@ -27,8 +31,8 @@ class Trainee:
             layer.train(training)
         crops = crops.to(self.device).contiguous(memory_format=torch.channels_last)
         with self._autocast():
-            logits, features = self.network(self._normalise(crops))
-        return logits.float(), features.float()
+            outputs, features = self.network(self._normalise(crops))
+        return self.source.outputs.read_logits(outputs.float()), features.float()
 
     def classify(self, features: Tensor) -> Tensor:
         """[batch, width] to logits, through the head alone."""
@@ -59,7 +63,8 @@ class Trainee:
     def descend(self, loss: Tensor, learning_rate: float) -> None:
         self._optimiser.param_groups[0]["lr"] = learning_rate
         try:
-            loss.backward()
+            with self._arithmetic():
+                loss.backward()
             self._optimiser.step()
         finally:
             self._optimiser.zero_grad()
@@ -73,6 +78,12 @@ class Trainee:
                 found[f"momentum.{name}"] = self._optimiser.state[parameter]["momentum_buffer"]
         return found
 
-    def _autocast(self) -> torch.autocast:
+    def _arithmetic(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._bf16 else full_fp32(self.device)
+
+    @contextmanager
+    def _autocast(self) -> Iterator[None]:
         # Inside a caller's autocast, cached casts would outlive the step that changes the weights.
-        return torch.autocast(self.device.type, torch.bfloat16, self._bf16, cache_enabled=False)
+        casting = torch.autocast(self.device.type, torch.bfloat16, self._bf16, cache_enabled=False)
+        with casting, self._arithmetic():
+            yield

@@ -5,7 +5,7 @@ import hashlib
 import json
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ import click
 from tqdm import tqdm
 
 from acclimate import SettingError
-from acclimate.devices import choose_device, trains_in_bf16
+from acclimate.devices import choose_device, limit_threads, trains_in_bf16
 from acclimate.export import check_new_folder, export_model
+from acclimate.imaging.samples import Decoding
 from acclimate.loading import Model, load_generics, load_source
 from acclimate.offline.collection import Collection
 from acclimate.offline.schedule import Schedule
@@ -27,21 +28,33 @@ from acclimate_service.folders import scan_folder
 
 # Fewer cannot be clustered, and training on the source's own answers teaches nothing.
 _FEWEST_IMAGES = 64
+_OF_THE_SOURCE = ("checkpoint", "checkpoint_key", "labels", "preprocessing", "outputs")
 
 
 def adapt(folder: Path, out: Path, schedule: Schedule, models: Mapping[str, Any]) -> None:
     check_new_folder(out)
-    paths = scan_folder(folder, unlabelled=True).paths
+    decoding, scanned = (
+        Decoding(models["bit_depth"], models["bands"]),
+        scan_folder(folder, unlabelled=True),
+    )
+    paths = scanned.paths
+    for path, why in scanned.skipped.items():
+        click.echo(f"Skipped {path}: {why}", err=True)
     _check_count(len(paths), folder)
+    limit_threads()
     device, precision = choose_device(models["device"]), models["precision"]
-    details = {name: models[name] for name in ("checkpoint", "labels", "preprocessing")}
-    source = load_source(models["model"], **details)
+    source = load_source(models["model"], **{name: models[name] for name in _OF_THE_SOURCE})
+    click.echo(
+        f"Adapting {source.weights}, with {json.dumps(source.preprocessing.describe())}", err=True
+    )
     check_exportable(source)
     generics = load_generics(models["generic"])
-    extractors = Runner(generics, device, precision)
+    extractors = Runner(generics, device, precision, decoding)
 
     beside = out.with_name(f"{out.name}.partial")
-    workspace = Workspace(beside, _fingerprint(folder, paths, [source, *generics], schedule))
+    workspace = Workspace(
+        beside, _fingerprint(folder, paths, [source, *generics], schedule, decoding)
+    )
     with contextlib.closing(workspace):
         with tqdm(desc="Reading", total=len(paths), unit="image") as bar:
             collection, unreadable = Collection.scan(paths, extractors, workspace, bar.update)
@@ -72,10 +85,15 @@ def _check_count(count: int, folder: Path) -> None:
 
 
 def _fingerprint(
-    folder: Path, paths: Sequence[Path], models: Sequence[Model], schedule: Schedule
+    folder: Path,
+    paths: Sequence[Path],
+    models: Sequence[Model],
+    schedule: Schedule,
+    decoding: Decoding,
 ) -> str:
     files = [
         (str(path.relative_to(folder)), path.exists() and path.stat().st_size) for path in paths
     ]
-    run = [files, [model.fingerprint for model in models], asdict(schedule)]
+    run: list[object] = [files, [model.fingerprint for model in models], asdict(schedule)]
+    run += [each for each in astuple(decoding) if each]
     return hashlib.sha256(json.dumps(run).encode()).hexdigest()

@@ -23,9 +23,9 @@ def create_app(pipeline: Pipeline, access: Access, limits: Limits) -> FastAPI:
         title="acclimate",
         summary="Keeps an image classifier accurate when its inputs drift.",
         version=version("acclimate"),
+        docs_url=None,
         redoc_url=None,
         static_url=paths.DOCS_ASSETS,
-        swagger_ui_parameters={"tryItOutEnabled": True, "validatorUrl": None},
     )
     app.state.pipeline = pipeline
     for group in (predict, streams, open_inference, monitoring, page):

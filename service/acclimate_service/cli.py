@@ -1,7 +1,9 @@
 """The `acclimate` command. Whatever is slow to import is imported inside a command."""
 
 import json
+import re
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial, reduce
 from pathlib import Path
@@ -38,9 +40,22 @@ def _together(*settings: Decorator) -> Decorator:
     return lambda command: reduce(lambda inner, outer: outer(inner), reversed(settings), command)
 
 
-def _read_preprocessing(text: str) -> dict[str, Any]:
+class _PortOption(click.Option):
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        """Kubernetes sets ACCLIMATE_PORT=tcp://... in every pod if a Service is named acclimate."""
+        value = super().resolve_envvar_value(ctx)
+        return None if value and value.startswith(("tcp://", "udp://", "sctp://")) else value
+
+
+def _read_bands(text: str) -> list[int]:
+    if not re.fullmatch(r"\d+([, ]+\d+)*", text.strip()):
+        raise ValueError("write numbers, as in 3,2,1")
+    return list(map(int, re.findall(r"\d+", text)))
+
+
+def _read_preprocessing(text: str) -> dict[str, Any] | str:
     if text.casefold() == "imagenet":
-        return {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+        return text
     if not isinstance(found := json.loads(text), dict):
         raise ValueError("write a JSON object, in braces")
     return found
@@ -49,12 +64,24 @@ def _read_preprocessing(text: str) -> dict[str, Any]:
 _model_settings = _together(
     _setting("--model", "A timm or transformers name or folder; FILE.onnx.", default=options.MODEL),
     _setting("--checkpoint", "Weights for the architecture in --model.", metavar="FILE"),
-    _setting("--labels", "Class names, one a line.", metavar="FILE"),
+    _setting(
+        "--checkpoint-key", "Which of its sets of weights, such as state_dict.", metavar="KEY"
+    ),
+    _setting("--labels", "Class names: one per line, or CSV, JSON or YAML.", metavar="FILE"),
     _setting(
         "--preprocessing",
-        'Changes to the model\'s own, such as \'{"mean": 0.5, "std": 0.5}\'.',
+        'What the model was trained with, such as \'{"size": 224, "mean": 0.5, "std": 0.5}\'.',
         type=_read_preprocessing,
         metavar="JSON|imagenet",
+    ),
+    _setting(
+        "--outputs", "What the model gives.", type=click.Choice(options.OUTPUTS), default="auto"
+    ),
+    _setting(
+        "--bit-depth", "Of 16-bit files that do not state their own.", type=click.IntRange(8, 16)
+    ),
+    _setting(
+        "--bands", "Which bands of a TIFF or JPEG 2000 to use.", type=_read_bands, metavar="R,G,B"
     ),
     _setting("--generic", "A timm backbone; repeatable.", multiple=True, default=[options.GENERIC]),
     _setting("--device", "auto, cpu, cuda or cuda:N.", default="auto"),
@@ -91,7 +118,9 @@ def acclimate() -> None:
 @_setting("--shadow", "Return the model's own answers, and adapt beside them.", is_flag=True)
 @_setting("--thumbnails", "Keep small pictures in memory, for the web page.", is_flag=True)
 @_setting("--host", "", default="127.0.0.1")
-@_setting("--port", "0 takes a free one.", type=click.IntRange(0, 65535), default=8000)
+@_setting(
+    "--port", "0 takes a free one.", type=click.IntRange(0, 65535), default=8000, cls=_PortOption
+)
 @_api_key
 @_setting("--api-keys", "Named keys, each with its own streams.", metavar="NAME:KEY,...")
 @_setting("--allow-open", "Serve beyond loopback with no API key.", is_flag=True)
@@ -250,6 +279,8 @@ def _load_local_target(adapter_options: dict[str, Any]) -> "Target":
 
 
 def main() -> None:
+    # Pillow says so of a phone's largest photos. Our own limits on pixels apply.
+    warnings.filterwarnings("ignore", ".*decompression bomb")
     try:
         acclimate(prog_name="acclimate")
     except AcclimateError as error:

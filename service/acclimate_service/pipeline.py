@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from acclimate import AcclimateError, Adapter, ImageError, Prediction
+from acclimate import AcclimateError, Adapter, ImageError, ModelError, Prediction
 from acclimate.encoder import Encoded
 from acclimate.errors import first_line
-from acclimate.images import MAX_PIXELS, ImageInput, count_pixels
+from acclimate.imaging import ImageInput, count_pixels
+from acclimate.imaging.image_file import MAX_PIXELS
 from acclimate.learning import LearningSettings
 from acclimate.options import NO_LEARNER, StreamKey
 from acclimate.runner import PreparedImage, check_prepared
@@ -72,11 +73,16 @@ class Pipeline:
         self._admitted_to_learn += to_learn
         try:
             with self.metrics.stage_seconds.labels("decode").time():
-                prepared = await self._decode(images)
+                prepared = await self._decode(images, key)
             batch = await asyncio.wrap_future(self._scheduler.encode(prepared))
-            self.healthy = True
             answer = partial(self._answer, batch, key, top_k, explain)
-            return await self._lanes.run(key, partial(self._choose_lane, key, len(batch)), answer)
+            lane = partial(self._choose_lane, key, len(batch))
+            predictions = await self._lanes.run(key, lane, answer)
+            self.healthy = True
+            return predictions
+        except ModelError as error:
+            await asyncio.to_thread(self._check_health, error)
+            raise
         except AcclimateError:
             raise
         except Exception as error:
@@ -127,18 +133,21 @@ class Pipeline:
         return predictions
 
     def _check_health(self, error: Exception) -> None:
-        """A request can be at fault. Only failing on a blank image too blames the device."""
+        """A request can be at fault. Only failing on images of our own too blames the models."""
         logger.error("A request failed in the models.", exc_info=error)
         try:
-            self.adapter.warm_up()
+            self.adapter.check_models()
         except Exception:
             self.healthy = False
 
-    async def _decode(self, images: Sequence[ImageInput | ImageError]) -> list[PreparedImage]:
+    async def _decode(
+        self, images: Sequence[ImageInput | ImageError], key: StreamKey
+    ) -> list[PreparedImage]:
         if len(images) * MAX_PIXELS > MAX_REQUEST_PIXELS:
             await asyncio.to_thread(_check_pixels, images)
         decoders, prepare = self.adapter.decoders, self.adapter.encoder.try_prepare
-        decoding = [asyncio.wrap_future(decoders.submit(prepare, image)) for image in images]
+        exact = self.adapter.for_owner(key.owner).expects_shadow(key.name)
+        decoding = [asyncio.wrap_future(decoders.submit(prepare, image, exact)) for image in images]
         return check_prepared(await asyncio.gather(*decoding))
 
 

@@ -43,7 +43,12 @@ def print_predictions(
 def _list_files(path: Path) -> Sequence[Path]:
     if not path.is_dir():
         return [path]
-    if not (found := find_images(path)):
+    found, skipped = find_images(path)
+    for other, why in skipped.items():
+        click.echo(f"Skipped {_make_printable(str(other))}: {why}", err=True)
+    if skipped:
+        click.echo(f"Skipped {len(skipped):,} in all, in {_make_printable(str(path))}", err=True)
+    if not found:
         click.echo(f"Skipped {_make_printable(str(path))}: it holds no images", err=True)
     return found
 

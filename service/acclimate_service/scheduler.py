@@ -24,6 +24,10 @@ class _Job:
     future: Future[Encoded] = field(default_factory=Future)
     queued_at: float = field(default_factory=time.perf_counter)
 
+    def can_join(self, first: "_Job", room: int) -> bool:
+        """Exact images run on an engine of their own."""
+        return len(self.images) <= room and self.images[0].is_exact == first.images[0].is_exact
+
 
 class Scheduler:
     def __init__(self, encoder: Encoder, metrics: Metrics) -> None:
@@ -64,7 +68,7 @@ class Scheduler:
         with self._changed:
             self._changed.wait_for(lambda: self._jobs or self._closing)
             jobs, room = list[_Job](), _BATCH_LIMITS[self._encoder.device.type]
-            while self._jobs and (not jobs or len(self._jobs[0].images) <= room):
+            while self._jobs and (not jobs or self._jobs[0].can_join(jobs[0], room)):
                 jobs.append(self._jobs.popleft())
                 room -= len(jobs[-1].images)
             return jobs

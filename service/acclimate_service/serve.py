@@ -10,6 +10,7 @@ import uvicorn
 
 from acclimate import SettingError
 from acclimate_service.access import Access, is_loopback
+from acclimate_service.banner import describe_model
 from acclimate_service.logs import log_as_json
 from acclimate_service.settings import Settings
 
@@ -42,13 +43,11 @@ def _write_banner(service: "Service", url: str, *, has_keys: bool) -> str:
     mode = "In shadow mode: the model's own answers are returned.\n" if adapter.shadow else ""
     if adapter.shadow_by_default and not adapter.shadow:
         mode = "Live despite --shadow: it was switched with PUT /settings.\n"
-    encoder = adapter.encoder
-    pairs = zip(encoder.models, encoder.engines, strict=True)
-    engines = "".join(f"  {model.name} in {engine}\n" for model, engine in pairs)
+    info = adapter.model()
     key = ' -H "Authorization: Bearer $ACCLIMATE_API_KEY"' if has_keys else ""
     return (
-        f"Serving {len(adapter.labels)} classes with {adapter.factory.method} "
-        f"and learner {adapter.factory.learning.learner}, on {encoder.device}:\n{engines}"
+        f"Serving {len(info.labels)} classes with {info.method} "
+        f"and learner {info.learner}, on {info.device}:\n{describe_model(info)}"
         f"Streams are kept in {store}.\n{mode}"
         f"Ready at {url} (API docs at {url}/docs). Open it, or try:\n\n"
         f"  curl{key} -F images=@photo.jpg {url}/predict\n"

@@ -12,7 +12,7 @@ from acclimate import options
 from acclimate.client.exchange import Flow, exchange, parse
 from acclimate.descriptions import ModelInfo, Moment, StreamInfo
 from acclimate.errors import BadImagesError, ImageError, RequestError, SettingError
-from acclimate.images import ImageInput, as_batch, encode_image
+from acclimate.imaging import ImageInput, as_batch, encode_image
 from acclimate.predictions import Prediction
 
 _BYTES_A_REQUEST = 32 << 20

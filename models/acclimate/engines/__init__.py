@@ -8,6 +8,8 @@ from torch import Tensor
 
 from acclimate.loading import Model
 
+OWN_PRECISION = "its own precision"
+
 
 class Engine(ABC):
     runtime: str
@@ -17,6 +19,10 @@ class Engine(ABC):
 
     def __str__(self) -> str:
         return f"{self.precision} ({self.runtime})"
+
+    @property
+    def is_exact(self) -> bool:
+        return self.precision in ("fp32", OWN_PRECISION)
 
     @abstractmethod
     def start(self, crops: Tensor) -> Callable[[], list[Tensor]]:

@@ -1,43 +1,76 @@
 """Keeps converted models, and the verdicts on them, between starts."""
 
 import contextlib
+import hashlib
+import logging
 import os
-import platform
 import shutil
 import tempfile
-import zlib
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
+from acclimate.devices import describe_hardware
 from acclimate.loading import Model
 
+logger = logging.getLogger(__name__)
+
 # Raise it when a change to the conversion or the check outdates what is cached.
-_RECIPE = 4
+_RECIPE = 5
+_LIBRARIES = ("torch", "openvino", "nncf")
+_CHECKSUM = "checksum"
 
 
 @contextlib.contextmanager
-def find_cached(model: Model, name: str, write: Callable[[Path], None]) -> Iterator[Path]:
-    """A folder that `write` has filled, now or at an earlier start."""
+def find_cached(
+    model: Model, device: torch.device, name: str, write: Callable[[Path], None]
+) -> Iterator[Path]:
+    """A folder that `write` has filled, now or at an earlier start on the same libraries and
+    hardware.
+    """
+    folder = _locate(model, device, name)
+    if folder and folder.is_dir():
+        if _is_intact(folder):
+            yield folder
+            return
+        logger.warning("The cached %s is damaged, and is made again.", folder)
+        shutil.rmtree(folder, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix="acclimate-", ignore_cleanup_errors=True) as temporary:
+        write(written := Path(temporary))
+        if folder:
+            (written / _CHECKSUM).write_bytes(_digest(written))
+            _keep(written, folder)
+        yield written
+
+
+def _locate(model: Model, device: torch.device, name: str) -> Path | None:
+    # A module's own code is not in its fingerprint, so nothing is kept for it.
+    if model.origin == "module":
+        return None
     # Beside the caches of torch and the Hugging Face hub.
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "acclimate")
     root = Path(os.environ.get("ACCLIMATE_CACHE") or default).expanduser()
-    machine = f"{platform.machine()}-{torch.backends.cpu.get_cpu_capability()}"
-    # A module's own code is not in its fingerprint, so nothing is kept for it.
-    library = None if model.origin == "module" else model.origin + version(model.origin)
+    versions = [version(library) for library in (*_LIBRARIES, model.origin)]
     # The same weights can sit in another network, such as one with other pooling.
-    layers = zlib.crc32(repr(model.network).encode())
-    folder = root / model.fingerprint / f"{name}-{machine}-{library}-{layers}-{_RECIPE}"
-    if library and folder.is_dir():
-        yield folder
-        return
-    with tempfile.TemporaryDirectory(prefix="acclimate-", ignore_cleanup_errors=True) as temporary:
-        write(Path(temporary))
-        if library:
-            _keep(Path(temporary), folder)
-        yield Path(temporary)
+    setting = repr([_RECIPE, versions, describe_hardware(device), model.network])
+    return root / model.fingerprint / f"{name}-{hashlib.sha256(setting.encode()).hexdigest()[:16]}"
+
+
+def _is_intact(folder: Path) -> bool:
+    try:
+        return (folder / _CHECKSUM).read_bytes() == _digest(folder)
+    except OSError:
+        return False
+
+
+def _digest(folder: Path) -> bytes:
+    digest = hashlib.sha256()
+    for path in sorted(set(folder.iterdir()) - {folder / _CHECKSUM}):
+        with path.open("rb") as file:
+            digest.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest().encode()
 
 
 def _keep(written: Path, folder: Path) -> None:

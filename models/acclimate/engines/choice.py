@@ -14,9 +14,9 @@ from acclimate.devices import has_bf16
 from acclimate.engines import Engine
 from acclimate.engines.cache import find_cached
 from acclimate.engines.eager import EagerEngine
-from acclimate.engines.samples import draw_check_crops
 from acclimate.errors import SettingError, first_line
 from acclimate.loading import Model, SourceModel
+from acclimate.samples import draw_check_crops
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,12 @@ def choose_engine(model: Model, device: torch.device, precision: str) -> Engine:
         return OnnxEngine(model, device, precision)
     least = _LEAST_AGREEMENT["source" if isinstance(model, SourceModel) else "extractor"]
     crops = cache(lambda: draw_check_crops(model.preprocessing))
-    reference = cache(lambda: EagerEngine(model, device, "fp32").run(crops())[0])
+
+    def run(engine: Engine) -> Tensor:
+        outputs = engine.run(crops())[0]
+        return model.outputs.read_logits(outputs) if isinstance(model, SourceModel) else outputs
+
+    reference = cache(lambda: run(EagerEngine(model, device, "fp32")))
 
     def try_engine(offered: str, path: str) -> Engine | None:
         build: Callable[[], Engine] = cache(
@@ -55,9 +60,7 @@ def choose_engine(model: Model, device: torch.device, precision: str) -> Engine:
         if precision != "auto":
             return build()
         title = f"{offered}-{path.rpartition(':')[2]}"
-        found = _recall(
-            model, device, title, lambda: measure_agreement(build().run(crops())[0], reference())
-        )
+        found = _recall(model, device, title, lambda: measure_agreement(run(build()), reference()))
         logger.info(
             "%s: %s agrees %.3f with fp32, and is %s (it needs %s).",
             model.name,
@@ -102,6 +105,5 @@ def _recall(model: Model, device: torch.device, title: str, measure: Callable[[]
     def write(folder: Path) -> None:
         (folder / "agreement").write_text(repr(measure()))
 
-    name = f"check-{title}-{device.type}-{has_bf16(device)}-torch{torch.__version__}"
-    with find_cached(model, name, write) as folder:
+    with find_cached(model, device, f"check-{title}", write) as folder:
         return float((folder / "agreement").read_text())

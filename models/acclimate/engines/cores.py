@@ -5,13 +5,17 @@ from functools import cache
 
 import torch
 
-_CORES = torch.get_num_threads()
-# One core a pass gives the most images a second. With many, a pass takes several, for latency.
-CORES_A_PASS = max(1, _CORES // 4)
-PASSES = _CORES // CORES_A_PASS
+
+@cache
+def divide_cores() -> tuple[int, int]:
+    """How many passes run at once, and the cores that each takes."""
+    cores = torch.get_num_threads()
+    # One core a pass gives the most images a second. With many, a pass takes several, for latency.
+    each = max(1, cores // 4)
+    return cores // each, each
 
 
 @cache
 def share_workers() -> ThreadPoolExecutor:
     """One pool for all engines, so that together they take each core once."""
-    return ThreadPoolExecutor(PASSES, thread_name_prefix="engine")
+    return ThreadPoolExecutor(divide_cores()[0], thread_name_prefix="engine")

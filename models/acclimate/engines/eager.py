@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
-from acclimate.devices import without_tf32
+from acclimate.devices import full_fp32
 from acclimate.engines import Engine, join_passes
 from acclimate.loading import Model
 from acclimate.networks import copy_to_device
@@ -39,5 +39,5 @@ class EagerEngine(Engine):
     def forward(self, crops: Tensor) -> list[Tensor]:
         images, bf16 = self._normalise(crops), self.precision == "bf16"
         casting = torch.autocast(self.device.type, torch.bfloat16, bf16, cache_enabled=False)
-        with casting, without_tf32() if self.device.type == "cuda" else nullcontext():
+        with casting, nullcontext() if bf16 else full_fp32(self.device):
             return list(self._network(images))

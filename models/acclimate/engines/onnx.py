@@ -6,17 +6,17 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from acclimate.engines import Engine, join_passes
-from acclimate.engines.cores import CORES_A_PASS, share_workers
+from acclimate.engines import OWN_PRECISION, Engine, join_passes
+from acclimate.engines.cores import divide_cores, share_workers
 from acclimate.loading import Model
 from acclimate.loading.onnx_models import OnnxGraph
 
 
 class OnnxEngine(Engine):
     def __init__(self, model: Model, device: torch.device, precision: str) -> None:
-        super().__init__(model, device, "its own precision")
+        super().__init__(model, device, OWN_PRECISION)
         graph = cast(OnnxGraph, model.network.model)
-        provider = graph.open(device, CORES_A_PASS)
+        provider = graph.open(device, threads=divide_cores()[1])
         self.runtime = f"ONNX Runtime, {provider.removesuffix('ExecutionProvider')}"
         # Image by image if it can, since dynamic quantisation makes a result depend on its batch.
         self._images_a_pass = (graph.fixed_batch or 1) if provider.startswith("CPU") else None

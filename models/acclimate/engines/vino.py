@@ -18,10 +18,10 @@ from torch.jit._trace import TracerWarning
 
 from acclimate.engines import Engine, join_passes
 from acclimate.engines.cache import find_cached
-from acclimate.engines.cores import CORES_A_PASS, PASSES, share_workers
+from acclimate.engines.cores import divide_cores, share_workers
 from acclimate.engines.int8_convolutions import quantise_convolutions
-from acclimate.engines.samples import draw_calibration_crops
 from acclimate.loading import Model, SourceModel
+from acclimate.samples import draw_calibration_crops
 
 # OpenVINO and NNCF report their use through this module, and send nothing without it.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
@@ -40,13 +40,13 @@ class VinoEngine(Engine):
         has_bf16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         if precision == "bf16" and not has_bf16:
             raise RuntimeError("this processor has no bf16")
-        name = f"{'int8' if precision == 'int8' else 'float'}-{openvino.__version__[:8]}"
+        name, (passes, cores_each) = "int8" if precision == "int8" else "float", divide_cores()
 
         def write(folder: Path) -> None:
             graph = _convert_to_int8(model) if precision == "int8" else _convert(model)
             openvino.save_model(graph, folder / "graph.xml", compress_to_fp16=False)
 
-        with find_cached(model, name, write) as folder:
+        with find_cached(model, device, name, write) as folder:
             self._compiled = core.compile_model(
                 folder / "graph.xml",
                 "CPU",
@@ -54,8 +54,8 @@ class VinoEngine(Engine):
                     "INFERENCE_PRECISION_HINT": "bf16"
                     if has_bf16 and precision != "fp32"
                     else "f32",
-                    "NUM_STREAMS": PASSES,
-                    "INFERENCE_NUM_THREADS": PASSES * CORES_A_PASS,
+                    "NUM_STREAMS": passes,
+                    "INFERENCE_NUM_THREADS": passes * cores_each,
                     "ENABLE_CPU_PINNING": False,
                 },
             )
@@ -76,7 +76,10 @@ class VinoEngine(Engine):
 
 @cache
 def _open_core() -> Any:
-    return openvino.Core()
+    core = openvino.Core()
+    # Or damage to the cache would reach the weights of a running server.
+    core.set_property({"ENABLE_MMAP": False})
+    return core
 
 
 def _draw_example(model: Model) -> Tensor:

@@ -68,8 +68,12 @@ def symmetric_cross_entropy(first: Tensor, second: Tensor) -> Tensor:
 
 
 def correct_prior(logits: Tensor) -> Tensor:
+    """The authors multiply the logits by the smoothed prior. Here its mean is 1, not its sum: the
+    classes are the same, and confidences do not flatten with the number of classes.
+    """
     prior = logits.softmax(1).mean(0)
-    return logits + (prior + 1 / min(logits.shape) / prior.max()).log()
+    smoothed = prior + 1 / min(logits.shape) / prior.max()
+    return logits * smoothed / smoothed.mean()
 
 
 def _to_unit_range(values: Tensor) -> Tensor:

@@ -14,15 +14,21 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
-from acclimate.errors import ModelError, first_line
+from acclimate.errors import ModelError
+from acclimate.label_files import read_names
 from acclimate.labels import Labels
 from acclimate.loading import timm_models
+from acclimate.loading.checkpoints import load_checkpoint
 from acclimate.loading.class_names import add_aliases
-from acclimate.loading.found import Found, Origin, read_config
+from acclimate.loading.found import Found, GivenPreprocessing, Origin, read_config
+from acclimate.loading.probing import probe_classifier
 from acclimate.networks import Backbone, Classifier, PlainClassifier
+from acclimate.options import OUTPUTS, check_choice
+from acclimate.outputs import Outputs
 from acclimate.preprocessing import Preprocessing
 
 PathLike: TypeAlias = str | os.PathLike[str]
+GivenLabels: TypeAlias = PathLike | Sequence[str] | Mapping[Any, Any] | None
 
 _DINOV2_SIZE = (224, 224)
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
@@ -57,34 +63,49 @@ class SourceModel(Model):
     labels: Labels
     width: int
     """Of the features that the head takes."""
+    outputs: Outputs
+    weights: str
+    """Where they came from, in words."""
+    assumed: list[str]
+    """The fields of the preprocessing that neither the model's files nor the user gave."""
 
 
 def load_source(
     model: PathLike | nn.Module,
     *,
     checkpoint: PathLike | None = None,
-    labels: PathLike | Sequence[str] | None = None,
-    preprocessing: Preprocessing | Mapping[str, Any] | None = None,
+    checkpoint_key: str | None = None,
+    labels: GivenLabels = None,
+    preprocessing: GivenPreprocessing = None,
+    outputs: str = "auto",
 ) -> SourceModel:
     """A mapping as `preprocessing` changes only those fields of the model's own."""
-    name = type(model).__name__ if isinstance(model, nn.Module) else os.fspath(model)
-    found = _adopt(model, checkpoint) if isinstance(model, nn.Module) else _find(name, checkpoint)
-    if not isinstance(preprocessing, Preprocessing):
-        preprocessing = found.settle_preprocessing(name, preprocessing or {})
-    class_count, width = _probe_classifier(name, found.network.eval(), preprocessing)
+    check_choice("outputs", outputs, OUTPUTS)
+    if checkpoint_key and not checkpoint:
+        raise ModelError("--checkpoint-key chooses weights inside a --checkpoint: give one.")
+    if isinstance(model, nn.Module):
+        name, found = type(model).__name__, _adopt(model, checkpoint)
+    elif checkpoint:
+        name = os.fspath(model)
+        found = load_checkpoint(name, Path(checkpoint).expanduser(), checkpoint_key)
+    else:
+        found = _find(name := os.fspath(model))
+    stating = Path(checkpoint).name if checkpoint else name
+    settled, assumed = found.settle_preprocessing(stating, preprocessing)
+    reading, class_count, width = probe_classifier(name, found, settled, outputs)
 
     if labels is None:
         names = found.labels or Labels([str(index) for index in range(class_count)])
-    elif isinstance(labels, str | os.PathLike):
-        names = add_aliases(Labels.read(labels).names)
     else:
-        names = add_aliases([str(label) for label in labels])
+        names = add_aliases(read_names(labels, class_count))
     if len(names) != class_count:
         raise ModelError(
             f"{name} has {class_count} classes but {len(names)} labels were given: "
             "give one name for each class, in the order of the model's outputs."
         )
-    return SourceModel(name, found.network, preprocessing, found.origin, names, width)
+    return SourceModel(
+        name, found.network, settled, found.origin, names, width, reading, found.weights, assumed
+    )
 
 
 def load_generics(models: PathLike | Sequence[PathLike]) -> list[Model]:
@@ -110,21 +131,19 @@ def _adopt(given: nn.Module, checkpoint: PathLike | None) -> Found:
     module = copy.deepcopy(given).cpu().float()
     if hasattr(module, "pretrained_cfg") and hasattr(module, "forward_head"):
         return timm_models.describe(type(module).__name__, module)
-    return Found("module", PlainClassifier(module), Preprocessing())
+    return Found("module", PlainClassifier(module), Preprocessing(), "the module's own", stated=())
 
 
-def _find(name: str, checkpoint: PathLike | None) -> Found:
-    if checkpoint:
-        return timm_models.load_checkpoint(name, Path(checkpoint))
+def _find(name: str) -> Found:
     path = Path(name).expanduser()
     if path.suffix.lower() == ".onnx":
         return _load_with_extra("onnx", path)
     exported = sorted(path.glob("*.onnx"))
     if exported and not any(each.suffix in _WEIGHT_SUFFIXES for each in path.iterdir()):
         raise ModelError(f"{name} holds an ONNX model: give its file, as in {exported[0]}.")
-    if "model_type" in read_config(name):
+    if "model_type" in (config := read_config(name)):
         return _load_with_extra("transformers", str(path) if path.is_dir() else name)
-    return timm_models.describe(name, timm_models.create(name, pretrained=True))
+    return timm_models.load(name, config)
 
 
 def _load_with_extra(extra: str, model: PathLike) -> Found:
@@ -136,28 +155,3 @@ def _load_with_extra(extra: str, model: PathLike) -> Found:
             f"{model} needs {error.name}: in the clone, run `pip install -e '.[{needed}]'`."
         ) from error
     return found
-
-
-def _probe_classifier(
-    name: str, network: nn.Module, preprocessing: Preprocessing
-) -> tuple[int, int]:
-    """Counts the model's classes and features, and fails now if it cannot take its input."""
-    shape = (2, len(preprocessing.mean), *preprocessing.size)
-    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    try:
-        with torch.no_grad():
-            outputs, features = network(noise)
-    except ModelError:
-        raise
-    except Exception as error:  # ONNX Runtime's errors share no other base.
-        raise ModelError(
-            f"{name} fails on a batch of shape {shape} ({first_line(error)}): "
-            "give the preprocessing that it was trained with."
-        ) from error
-    if outputs.shape[1] < 2:
-        raise ModelError(f"{name} has a single output: give a model with one logit a class.")
-    if isinstance(network, PlainClassifier):
-        # Loosely, since the model may be in half precision.
-        sums_to_one = torch.allclose(outputs.sum(1), torch.ones(2), atol=0.01)
-        network.ends_in_softmax = sums_to_one and bool((outputs >= 0).all())
-    return outputs.shape[1], features.shape[1]

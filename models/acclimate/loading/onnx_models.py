@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from acclimate.errors import ModelError, first_line
 from acclimate.labels import Labels
 from acclimate.loading.class_names import read_timm_labels, read_transformers_labels
-from acclimate.loading.found import Found, read_config
+from acclimate.loading.found import FIELDS, Found, is_multi_label, list_stated, read_config
 from acclimate.networks import PlainClassifier
 from acclimate.preprocessing import Preprocessing
 
@@ -86,24 +86,39 @@ def load(path: Path) -> Found:
         raise ModelError(f"Cannot load {path} as an ONNX model ({first_line(error)}).") from error
     config = read_config(str(path.absolute().parent))
     try:
-        stated, labels = _read_preprocessing(path.parent, config), _read_labels(config)
+        (preprocessing, stated), labels = (
+            _read_preprocessing(graph, path, config),
+            _read_labels(config),
+        )
     except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise ModelError(
             f"Cannot use the config.json beside {path} ({first_line(error)}): mend or move it."
         ) from error
-    preprocessing = stated or _assume_preprocessing(graph)
-    needs_normalisation = not (stated or graph.takes_bytes)
-    return Found("onnx", PlainClassifier(graph), preprocessing, labels, needs_normalisation)
+    stated += ["size"] if all(graph.size) else []
+    stated += ["mean", "std"] if graph.takes_bytes else []
+    return Found(
+        "onnx",
+        PlainClassifier(graph),
+        preprocessing,
+        weights=path.name,
+        labels=labels,
+        stated=stated,
+        is_multi_label=is_multi_label(config),
+    )
 
 
-def _read_preprocessing(folder: Path, config: dict[str, Any]) -> Preprocessing | None:
-    if (folder / "preprocessor_config.json").is_file():
+def _read_preprocessing(
+    graph: OnnxGraph, path: Path, config: dict[str, Any]
+) -> tuple[Preprocessing, list[str]]:
+    """With the fields that a file beside the graph gives."""
+    if path.with_name("preprocessor_config.json").is_file():
         from acclimate.loading.transformers_models import load_processor
 
-        return load_processor(str(folder))
-    if "pretrained_cfg" in config:
-        return Preprocessing.from_timm(resolve_data_config(pretrained_cfg=config["pretrained_cfg"]))
-    return None
+        return load_processor(str(path.parent)), list(FIELDS)
+    if timm_config := config.get("pretrained_cfg"):
+        resolved = resolve_data_config(pretrained_cfg=timm_config)
+        return Preprocessing.from_timm(resolved), list_stated(timm_config)
+    return _assume_preprocessing(graph), []
 
 
 def _assume_preprocessing(graph: OnnxGraph) -> Preprocessing:

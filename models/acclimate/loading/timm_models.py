@@ -1,6 +1,7 @@
-"""timm names, timm folders, and checkpoints of timm architectures."""
+"""timm names and timm folders."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -8,13 +9,12 @@ from typing import Any
 
 import timm
 from timm.data import resolve_model_data_config
-from timm.models import load_state_dict
 from torch import nn
 
 from acclimate.errors import ModelError, first_line
 from acclimate.labels import Labels
 from acclimate.loading.class_names import read_timm_labels
-from acclimate.loading.found import Found, is_on_hub
+from acclimate.loading.found import Found, is_on_hub, list_stated
 from acclimate.networks import TimmClassifier
 from acclimate.preprocessing import Preprocessing
 
@@ -22,7 +22,24 @@ from acclimate.preprocessing import Preprocessing
 def describe(name: str, module: Any) -> Found:
     if not module.num_classes:
         raise ModelError(f"{name} has no classification head: choose a classifier as the model.")
-    return Found("timm", TimmClassifier(module), read_preprocessing(module), read_labels(module))
+    network, head = TimmClassifier(module), module.get_classifier()
+    return Found(
+        "timm",
+        network,
+        read_preprocessing(module),
+        weights=Path(name).name,
+        labels=read_labels(module),
+        gives_logits=type(head) is nn.Linear,
+    )
+
+
+def load(name: str, config: Mapping[str, Any]) -> Found:
+    """`config` is the model's config.json, if it has one. timm would fill its gaps in silence."""
+    found = describe(name, module := create(name, pretrained=True))
+    if config:
+        return replace(found, stated=list_stated(config.get("pretrained_cfg", config)))
+    tag = module.pretrained_cfg.get("tag")
+    return replace(found, weights=f"{name}.{tag}") if tag and "." not in name else found
 
 
 def read_preprocessing(module: nn.Module) -> Preprocessing:
@@ -62,41 +79,3 @@ def create(name: str, **options: Any) -> Any:
         else:
             advice = "check that it is a timm model, and that huggingface.co can be reached"
         raise ModelError(f"Cannot load {name} ({first_line(error)}): {advice}.") from error
-
-
-def load_checkpoint(architecture: str, path: Path) -> Found:
-    if not path.is_file():
-        raise ModelError(f"The checkpoint {path} does not exist: check its path.")
-    try:
-        weights = load_state_dict(str(path), weights_only=True)
-    except Exception as error:  # Unpickling fails with nearly every type.
-        raise ModelError(
-            f"{path} is not a safetensors file or a plain state dict: "
-            "save it with torch.save(model.state_dict(), path)."
-        ) from error
-    module = create(architecture, pretrained=False)
-    weights = _unwrap(weights, module)
-    heads = module.pretrained_cfg["classifier"]
-    head = weights.get(f"{heads if isinstance(heads, str) else heads[0]}.weight")
-    if head is not None:
-        module = create(architecture, pretrained=False, num_classes=len(head))
-    try:
-        module.load_state_dict(weights)
-    except RuntimeError as error:
-        strange = [name for name in weights if name not in module.state_dict()]
-        example = f", which has no {strange[0]}" if strange else ""
-        raise ModelError(
-            f"The weights in {path} do not fit {architecture}{example}: "
-            "give the timm architecture that they were trained with."
-        ) from error
-    # The architecture's class names are those of other weights.
-    return replace(describe(architecture, module), labels=None)
-
-
-def _unwrap(weights: dict[str, Any], module: nn.Module) -> dict[str, Any]:
-    """Training loops save more than the weights, and wrappers put their name before each."""
-    weights, first = weights.get("model_state_dict", weights), next(iter(module.state_dict()))
-    prefixes = [name.removesuffix(first) for name in weights if name.endswith(first)]
-    prefix = min(prefixes, key=len, default="")
-    # Other keys stay, to be refused: they may be a second model, such as an average.
-    return {name.removeprefix(prefix): each for name, each in weights.items()}

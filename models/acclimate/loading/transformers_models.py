@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from acclimate.errors import ModelError, SettingError, first_line
 from acclimate.loading.class_names import read_transformers_labels
-from acclimate.loading.found import Found
+from acclimate.loading.found import Found, is_multi_label
 from acclimate.networks import PlainClassifier
 from acclimate.preprocessing import Preprocessing, trim_sliver
 
@@ -34,8 +35,15 @@ def load(name: str) -> Found:
         raise ModelError(
             f"{name} has no weights for {missing[0]}: choose a trained classifier as the model."
         )
-    labels = read_transformers_labels(model.config.id2label)
-    return Found("transformers", PlainClassifier(_Logits(model)), load_processor(name), labels)
+    return Found(
+        "transformers",
+        PlainClassifier(_Logits(model)),
+        load_processor(name),
+        weights=Path(name).name,
+        labels=read_transformers_labels(model.config.id2label),
+        gives_logits=True,
+        is_multi_label=is_multi_label(model.config.to_dict()),
+    )
 
 
 def load_processor(name: str) -> Preprocessing:
@@ -71,6 +79,9 @@ class _Processed(Preprocessing):
     geometry: str
     """The processor's settings that the other fields do not hold, for the fingerprint."""
 
+    def check_values(self) -> None:
+        """The processor is the owner's own code, whatever scale it works on."""
+
     @classmethod
     def wrap(cls, name: str, processor: Any) -> Self:
         black = _process(processor, Image.new("RGB", (300, 200), "black"))
@@ -89,6 +100,14 @@ class _Processed(Preprocessing):
         )
         vars(made)["_processor"] = processor
         return made
+
+    def describe(self) -> dict[str, Any]:
+        """The processor's own settings stand in the place of timm's."""
+        fields = {
+            name: super(_Processed, self).describe()[name] for name in ("size", "mean", "std")
+        }
+        settings = zip(_GEOMETRY, json.loads(self.geometry), strict=True)
+        return fields | {"processor": {name: each for name, each in settings if each is not None}}
 
     def crop(self, image: Image.Image) -> Tensor:
         mean, std = (torch.tensor(each)[:, None, None] for each in (self.mean, self.std))

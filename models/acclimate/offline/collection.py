@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from acclimate.encoder import join_features
 from acclimate.errors import ImageError
-from acclimate.images import decode_image
+from acclimate.imaging import decode_image
+from acclimate.imaging.samples import Decoding
 from acclimate.offline.workspace import Workspace
 from acclimate.preprocessing import Preprocessing
 from acclimate.runner import PreparedImage, Runner
@@ -24,6 +25,7 @@ _FILES_A_PART = 256
 class Collection:
     paths: Sequence[Path]
     generic_features: Tensor
+    decoding: Decoding = field(default_factory=Decoding)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -53,7 +55,7 @@ class Collection:
         # In the order of their content, so that no name of a file or folder has a say.
         ordered = [found[id_] for id_ in sorted(found)]
         features = torch.stack([row for _, row in ordered]) if ordered else torch.empty(0)
-        return cls([path for path, _ in ordered], features), unreadable
+        return cls([path for path, _ in ordered], features, extractors.decoding), unreadable
 
     def read(self, batches: Iterable[Tensor], preprocessing: Preprocessing) -> Iterator[Tensor]:
         """Each batch of positions to uint8 crops. The next batch is read while one is used."""
@@ -61,7 +63,8 @@ class Collection:
         def crop(position: int) -> Tensor:
             path = self.paths[position]
             try:
-                return preprocessing.crop(decode_image(path, min_side=preprocessing.decoded_side))
+                picture = decode_image(path, self.decoding, min_side=preprocessing.decoded_side)
+                return preprocessing.crop(picture)
             except ImageError as error:
                 raise ImageError(f"{path} changed while adapting: {error}.") from error
 

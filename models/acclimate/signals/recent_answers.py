@@ -76,7 +76,7 @@ def measure_accuracy(bank: Bank) -> MeasuredAccuracy | None:
     rows = bank.is_labelled
     truth = bank.label[rows]
     source = _average(bank.logits[rows].argmax(1) == truth)
-    return MeasuredAccuracy(bank.label_count, source, _average(bank.adapted[rows] == truth))
+    return MeasuredAccuracy(bank.label_count, source, _average(bank.first_adapted[rows] == truth))
 
 
 def _average(values: Tensor) -> float:

@@ -12,7 +12,9 @@ import click
 from tqdm import tqdm
 
 from acclimate import AcclimateError, SettingError
+from acclimate.imaging.samples import Decoding
 from acclimate.labels import Labels
+from acclimate_service.banner import describe_model
 from acclimate_service.folders import Folder
 from acclimate_service.replay.feedback import Feedback, Labeller
 from acclimate_service.replay.load import Load, Record, Sender
@@ -51,6 +53,8 @@ def replay(
     if not record.answers:
         causes = [*record.errors, *(f"{path}: {why}" for path, why in record.skipped.items())]
         raise AcclimateError(f"No image was answered ({causes[0]}).")
+    for folder in folders:
+        record.skipped.update(folder.skipped)
     report = build_report(items, record, labels.names)
     click.echo(format_report(report), err=outputs.json_path == _STDOUT)
     if outputs.json_path:
@@ -66,8 +70,10 @@ async def _send(
     target: Target, scenario: Scenario, folders: Sequence[Folder], load: Load, feedback: Feedback
 ) -> tuple[Labels, list[Item], Record]:
     async with contextlib.aclosing(target):
-        labels = await target.read_labels()
-        items = scenario.plan(folders, labels)
+        model = await target.describe_model()
+        click.echo(describe_model(model), err=True)
+        labels = Labels(model.labels, model.aliases)
+        items = scenario.plan(folders, labels, Decoding(model.bit_depth, model.bands))
         labeller = Labeller(feedback, classes=len(labels), seed=scenario.seed)
         with tqdm(total=len(items), unit="image", leave=False) as bar:
             return labels, items, await Sender(target, items, load, labeller, bar.update).run()

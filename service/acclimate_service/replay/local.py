@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from acclimate import Adapter
-from acclimate.labels import Labels
+from acclimate import Adapter, ModelInfo
 from acclimate_service.pipeline import Pipeline
 from acclimate_service.replay.target import Answer
 
@@ -17,8 +16,8 @@ class LocalTarget:
         self._pipeline = Pipeline(Adapter(**adapter_options))
         self._adapter = self._pipeline.adapter
 
-    async def read_labels(self) -> Labels:
-        return self._adapter.labels
+    async def describe_model(self) -> ModelInfo:
+        return self._adapter.model()
 
     async def open_stream(self, stream: str) -> None:
         await self._call(stream, partial(self._adapter.configure, stream))

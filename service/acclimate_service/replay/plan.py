@@ -9,7 +9,8 @@ from itertools import product
 from pathlib import Path
 
 from acclimate import ImageError, SettingError
-from acclimate.images import decode_image
+from acclimate.imaging import decode_image
+from acclimate.imaging.samples import Decoding
 from acclimate.labels import Labels
 from acclimate_service.folders import Folder, scan_folder
 from acclimate_service.replay.corruptions import LARGEST_SIDE, SEVERITY, check_corruptions, corrupt
@@ -24,6 +25,7 @@ class Item:
     corruption: str
     severity: int
     seed: int
+    decoding: Decoding
 
     def read(self) -> bytes:
         """The file as it is stored, or its corrupted pixels in a lossless format."""
@@ -33,7 +35,7 @@ class Item:
             raise ImageError(f"cannot be read ({error.strerror})") from error
         if self.corruption == "none" or self.severity == 0:
             return stored
-        picture = decode_image(stored, min_side=2 * LARGEST_SIDE)
+        picture = decode_image(stored, self.decoding, min_side=2 * LARGEST_SIDE)
         encoded = io.BytesIO()
         corrupt(picture, self.corruption, self.severity, self.seed).save(encoded, "BMP")
         return encoded.getvalue()
@@ -61,7 +63,7 @@ class Scenario:
                 raise SettingError(f"--order rsut needs class folders, and {folder.root} has none.")
         return folders
 
-    def plan(self, folders: Sequence[Folder], labels: Labels) -> list[Item]:
+    def plan(self, folders: Sequence[Folder], labels: Labels, decoding: Decoding) -> list[Item]:
         rng = random.Random(self.seed)
         peak = self.severity or (5 if self.ramp else SEVERITY)
         domains = list(product(folders, self.corruptions or ["none"]))
@@ -73,7 +75,9 @@ class Scenario:
                 severity = (peak + 1) * step // len(positions) if self.ramp else peak
                 truth = classes[at] if classes else None
                 seed = rng.getrandbits(32)
-                items.append(Item(folder.paths[at], name, truth, corruption, severity, seed))
+                items.append(
+                    Item(folder.paths[at], name, truth, corruption, severity, seed, decoding)
+                )
         return items
 
     def _arrange(self, folder: Folder, rng: random.Random) -> list[int]:

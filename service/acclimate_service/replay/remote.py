@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from acclimate import AsyncClient, RequestError, SettingError
-from acclimate.labels import Labels
+from acclimate import AsyncClient, ModelInfo, RequestError, SettingError
 from acclimate_service.limits import MAX_IMAGES
 from acclimate_service.replay.target import Answer
 
@@ -18,12 +17,11 @@ class RemoteTarget:
             url, api_key=api_key, retry_seconds=retry_seconds, batch_size=MAX_IMAGES
         )
 
-    async def read_labels(self) -> Labels:
+    async def describe_model(self) -> ModelInfo:
         try:
-            model = await self._client.model()
+            return await self._client.model()
         except RequestError as error:
             raise SettingError(f"{error} Check that `acclimate serve` runs at --url.") from error
-        return Labels(model.labels, model.aliases)
 
     async def open_stream(self, stream: str) -> None:
         await self._client.configure(stream, **self._settings)

@@ -143,6 +143,8 @@ def format_report(report: Report) -> str:
     if report.client_lag_ms > _NOTABLE_LAG_MS:
         lines.append(f"client lag  replay itself sent up to {report.client_lag_ms:,.0f} ms late")
     if report.skipped:
-        lines.append(f"skipped     {len(report.skipped)} unreadable")
+        lines.append(f"skipped     {len(report.skipped)} unreadable, or not images")
         lines += [f"  {path}: {why}" for path, why in report.skipped.items()][:_SKIPPED_SHOWN]
+        if (hidden := len(report.skipped) - _SKIPPED_SHOWN) > 0:
+            lines.append(f"  and {hidden} more, which --json lists")
     return "\n".join(lines)

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
-from acclimate import Prediction
-from acclimate.labels import Labels
+from acclimate import ModelInfo, Prediction
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Answer:
 class Target(Protocol):
     """A failed request raises `AcclimateError`, and `BadImagesError` where images are at fault."""
 
-    async def read_labels(self) -> Labels: ...
+    async def describe_model(self) -> ModelInfo: ...
 
     async def open_stream(self, stream: str) -> None: ...
 

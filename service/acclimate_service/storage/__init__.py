@@ -57,6 +57,10 @@ class Store(ABC):
         """Stores the identity of the models unless there is one, and returns the stored one."""
 
     @abstractmethod
+    def claim_class_names(self, names: str) -> str:
+        """As `claim`, for the names that the classes had when the store first learned them."""
+
+    @abstractmethod
     def ping(self) -> str:
         """Returns a token that changes whenever the store may have lost writes."""
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from acclimate.descriptions import StreamInfo
-from acclimate.errors import StateError
+from acclimate.errors import LabelError, StateError
 from acclimate.journal import Journal
 from acclimate.options import StreamKey, check_stream_name
 from acclimate.registry import Registry
@@ -20,14 +20,14 @@ from acclimate_service.storage import (
     Write,
 )
 from acclimate_service.storage.link import Link
-from acclimate_service.storage.summaries import read_summary
+from acclimate_service.storage.summaries import read_class_names, read_summary
 
 logger = logging.getLogger(__name__)
 
 STAGE_SECONDS = 1.0
 _HAND_OVER_SECONDS = 30
 
-Restore = Callable[[str, Mapping[str, bytes]], Journal]
+Restore = Callable[[str, Mapping[str, bytes], Mapping[int, str]], Journal]
 
 
 class UnreadableError(StateError):
@@ -35,7 +35,9 @@ class UnreadableError(StateError):
 
 
 class DurableRegistry(Registry):
-    def __init__(self, memory: Registry, store: Store, restore: Restore) -> None:
+    def __init__(
+        self, memory: Registry, store: Store, restore: Restore, first_class_names: Sequence[str]
+    ) -> None:
         super().__init__(memory.create, memory.max_streams, memory.memory_mb)
         self.store = store
         self.holder = secrets.token_hex(8)
@@ -47,6 +49,7 @@ class DurableRegistry(Registry):
         self.ask_holder: Callable[[StreamKey], object] | None = None
         """Where requests are routed by stream: asks the other servers to `hand_over`."""
         self._restore = restore
+        self._first_class_names = dict(enumerate(first_class_names))
         self._switching = threading.Lock()
 
     @contextlib.contextmanager
@@ -203,7 +206,7 @@ class DurableRegistry(Registry):
         check_stream_name(key.name)
         journal, version, blocked, is_known = None, None, None, False
         try:
-            if self._summarise(key) is None:
+            if (summary := self._summarise(key)) is None:
                 self._check_count(self._count_streams())
             try:
                 self._acquire(key)
@@ -211,7 +214,7 @@ class DurableRegistry(Registry):
                 blocked = error
             stored_version, parts = self.store.read(key)
             if parts:
-                journal, version = self._restore_or_explain(key, parts), stored_version
+                journal, version = self._restore_or_explain(key, parts, summary), stored_version
             is_known = True
         except StateError as error:
             blocked = error
@@ -226,11 +229,20 @@ class DurableRegistry(Registry):
             )
         return link
 
-    def _restore_or_explain(self, key: StreamKey, parts: Mapping[str, bytes]) -> Journal:
+    def _restore_or_explain(
+        self, key: StreamKey, parts: Mapping[str, bytes], summary: str | None
+    ) -> Journal:
         try:
-            return self._restore(key.name, parts)
+            return self._restore(
+                key.name, parts, self._first_class_names | read_class_names(summary)
+            )
         except StateError as error:
             raise UnreadableError(f"{error} Delete it to start afresh.") from error
+        except LabelError as error:
+            raise UnreadableError(
+                f"The stored stream {key.name!r} cannot be used: {error}. Give that name back in "
+                "--labels, or delete the stream."
+            ) from error
 
     def _acquire(self, key: StreamKey) -> None:
         """Waits out the lease of a server that has died, and asks a live one for it if it can."""

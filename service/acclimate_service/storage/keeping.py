@@ -10,6 +10,7 @@ from acclimate_service.storage.opening import (
     check_identity,
     default_folder,
     open_store,
+    recall_class_names,
     write_identity,
 )
 
@@ -23,7 +24,8 @@ def keep_streams(adapter: Adapter, address: str | None) -> Iterator[Keeper | Non
     encoder, identity = adapter.encoder, write_identity(adapter.encoder)
     with contextlib.closing(open_store(address or str(default_folder(encoder)))) as store:
         check_identity(store, identity)
-        adapter.registry = DurableRegistry(adapter.registry, store, adapter.factory.restore)
+        names = recall_class_names(store, adapter.labels.names)
+        adapter.registry = DurableRegistry(adapter.registry, store, adapter.factory.restore, names)
         _restore_shadows(adapter, adapter.registry)
         with contextlib.closing(Keeper(adapter.registry, identity)) as keeper:
             yield keeper

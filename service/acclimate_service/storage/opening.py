@@ -2,6 +2,7 @@
 
 import json
 import pkgutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import platformdirs
@@ -44,3 +45,11 @@ def check_identity(store: Store, identity: str) -> None:
             f"The state in {store} is from other weights or preprocessing "
             f"({' with '.join(stored['models'])}): serve those, or give another --state."
         )
+
+
+def recall_class_names(store: Store, names: Sequence[str]) -> Sequence[str]:
+    """The first that the store was used with. The labels of older streams are indices into them."""
+    try:
+        return list(json.loads(store.claim_class_names(json.dumps(list(names)))))
+    except StateError:  # A full store must still open, so that streams can be deleted.
+        return names

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 _TIMEOUT_SECONDS = 3
 _HOLDER = "acclimate:holder:"
 _IDENTITY = "acclimate:identity"
+_CLASS_NAMES = "acclimate:class-names"
 _LOSSLESS = {"appendonly": "yes", "appendfsync": "always"}
 _COUNT = "acclimate:count"
 _SHADOWS = "acclimate:shadows"
@@ -111,11 +112,10 @@ class RedisStore(Store):
         return f"Redis at {settings.get('host')}:{settings.get('port', 6379)}"
 
     def claim(self, identity: str) -> str:
-        with self._translate_errors():
-            # A full Redis refuses even a SETNX that would change nothing.
-            if not self._redis.exists(_IDENTITY):
-                self._redis.setnx(_IDENTITY, identity)
-            return str(self._redis.get(_IDENTITY).decode())
+        return self._claim(_IDENTITY, identity)
+
+    def claim_class_names(self, names: str) -> str:
+        return self._claim(_CLASS_NAMES, names)
 
     def ping(self) -> str:
         with self._translate_errors():
@@ -183,6 +183,13 @@ class RedisStore(Store):
 
     def close(self) -> None:
         self._redis.close()
+
+    def _claim(self, key: str, value: str) -> str:
+        with self._translate_errors():
+            # A full Redis refuses even a SETNX that would change nothing.
+            if not self._redis.exists(key):
+                self._redis.setnx(key, value)
+            return str(self._redis.get(key).decode())
 
     @contextlib.contextmanager
     def _translate_errors(self) -> Iterator[None]:

@@ -27,6 +27,7 @@ PRAGMA journal_mode = WAL;
 PRAGMA journal_size_limit = 67108864;
 PRAGMA synchronous = FULL;
 CREATE TABLE IF NOT EXISTS identity (value TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS class_names (value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS shadows (owner TEXT PRIMARY KEY, shadow INTEGER NOT NULL);
 CREATE TABLE IF NOT EXISTS holders (holder TEXT PRIMARY KEY, expires REAL NOT NULL);
 CREATE TABLE IF NOT EXISTS streams (
@@ -59,11 +60,10 @@ class SqliteStore(Store):
         return str(self._path.parent)
 
     def claim(self, identity: str) -> str:
-        with self._transaction() as database:
-            if stored := database.execute("SELECT value FROM identity").fetchone():
-                return str(stored[0])
-            database.execute("INSERT INTO identity VALUES (?)", [identity])
-            return identity
+        return self._claim("identity", identity)
+
+    def claim_class_names(self, names: str) -> str:
+        return self._claim("class_names", names)
 
     def ping(self) -> str:
         with self._transaction("DEFERRED") as database:
@@ -161,6 +161,13 @@ class SqliteStore(Store):
     def close(self) -> None:
         with self._lock:
             self._database.close()
+
+    def _claim(self, table: str, value: str) -> str:
+        with self._transaction() as database:
+            if stored := database.execute(f"SELECT value FROM {table}").fetchone():
+                return str(stored[0])
+            database.execute(f"INSERT INTO {table} VALUES (?)", [value])
+            return value
 
     @contextlib.contextmanager
     def _transaction(self, kind: str = "IMMEDIATE") -> Iterator[sqlite3.Connection]:
