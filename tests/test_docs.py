@@ -24,7 +24,7 @@ from tests.helpers import files, find_program, picture
 from tests.test_deploy import SECRETS
 from tests.test_other_runtimes import export
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 CLASSES = ["beagle", *Imagenette._WNID_TO_CLASS]
 # These need a Docker engine or Kubernetes; and tests/test_ray.py runs the Ray application.
 NOT_RUN = ("docker build", "kubectl", "export ", "serve run")
@@ -149,7 +149,7 @@ def test_a_pages_commands_and_examples_work(page, reader, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_named_benchmarks_exist(page):
-    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.is_file()
         if anchor:

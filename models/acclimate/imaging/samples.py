@@ -82,10 +82,11 @@ class Samples:
         layers = [_scale(colour, white) if converted is None else converted]
         if self.alpha is not None:
             layers.append(self._scale_alpha(self.alpha, white))
-        pixels = np.dstack(layers)
+        pixels = np.ascontiguousarray(np.dstack(layers) if len(layers) > 1 else layers[0])
         mode = ["L", "LA", "RGB", "RGBA"][pixels.shape[2] - 1]
         stored = mode.replace("A", "a") if self.is_premultiplied else mode
-        image = Image.frombytes(stored, pixels.shape[1::-1], pixels.tobytes()).convert(mode)
+        image = Image.frombytes(stored, pixels.shape[1::-1], pixels.data)
+        image = image if stored == mode else image.convert(mode)
         image.info = info
         return image
 
@@ -153,6 +154,8 @@ def choose_bands(array: Array, bands: Sequence[int] | None) -> Array:
 
 
 def _scale(values: Array, white: int) -> Array:
+    if white == 255 and values.dtype == np.uint8:
+        return values
     clipped = np.minimum(values, white)
     if white >= 255 and not white & (white + 1):
         return (clipped >> (white.bit_length() - 8)).astype(np.uint8)
