@@ -14,6 +14,7 @@ import acclimate
 from benchmarks.harness import RedisServer, save_random_model, serving
 from tests.backends import Folder
 from tests.helpers import CLASSES, picture, skip_outside_ci
+from tests.toy import save_toy_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -53,6 +54,16 @@ def tiny(tmp_path_factory):
     return {
         "model": save_random_model("test_resnet", root / "source", CLASSES),
         "generic": save_random_model("test_vit", root / "generic", CLASSES),
+    }
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """As `tiny`, but these change answers on the pictures of `tests.toy.clustered`."""
+    root = tmp_path_factory.mktemp("toy")
+    return {
+        "model": save_toy_model(root / "source", 0),
+        "generic": save_toy_model(root / "generic", 1),
     }
 
 

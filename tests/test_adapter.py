@@ -12,6 +12,7 @@ import torch
 import acclimate
 from tests.every_call import check_against_the_cpu
 from tests.helpers import CLASSES, DEVICES, needs_cuda, picture, pictures, saved
+from tests.toy import clustered
 
 
 def test_public_names_resolve():
@@ -90,12 +91,16 @@ def test_the_callers_torch_modes_do_not_reach_a_stream(adapter):
     assert adapter.feedback({first[0].id: "cat"}, stream="a").labels == 1
 
 
-def test_streams_never_influence_each_other_and_forgetting_restores(adapter):
-    first = adapter.predict(pictures(*range(40)), stream="a")
-    adapter.predict(pictures(*range(40, 90)), stream="a")
-    assert adapter.predict(pictures(*range(40)), stream="b") == first
+def test_streams_never_influence_each_other_and_forgetting_restores(toy):
+    adapter, images = acclimate.Adapter(**toy, precision="fp32"), clustered(range(30))
+    first = adapter.predict(images, stream="a")
+    adapter.predict(clustered(range(30, 120)), stream="a")
+    assert [each.class_index for each in adapter.predict(images, stream="a")] == [0, 1, 2] * 10
+    assert [each.class_index for each in first] != [0, 1, 2] * 10
+    assert adapter.predict(images, stream="b") == first
+    assert adapter.for_owner("bob").predict(images, stream="a") == first
     adapter.forget("a")
-    assert adapter.predict(pictures(*range(40)), stream="a") == first
+    assert adapter.predict(images, stream="a") == first
 
 
 def test_a_bad_image_changes_nothing(adapter):

@@ -17,6 +17,7 @@ from acclimate_service.storage.opening import open_store
 from benchmarks.faults.kills import kill_repeatedly
 from benchmarks.harness import RedisServer, serving, wait_until
 from tests.helpers import files, picture, pictures
+from tests.toy import clustered
 
 
 @pytest.fixture
@@ -57,6 +58,16 @@ def test_a_restart_keeps_banks_labels_settings_weights_and_deletions(durable, ad
         assert second.streams() == adapter.streams()
         assert second.predict(pictures(*range(50, 70))) == adapter.predict(pictures(*range(50, 70)))
         assert second.describe().steps > 1
+
+
+def test_a_restored_stream_goes_on_correcting_answers(durable, toy):
+    steady, later = acclimate.Adapter(**toy, precision="fp32"), clustered(range(120, 132))
+    with durable(**toy) as first:
+        for each in (first, steady):
+            each.predict(clustered(range(120)))
+    with durable(**toy) as second:
+        assert (answers := second.predict(later)) == steady.predict(later)
+    assert any(each.changed for each in answers)
 
 
 def test_new_defaults_reach_stored_streams_but_undo_no_choice_and_no_learning(durable):
@@ -281,10 +292,11 @@ def test_a_graceful_stop_finishes_its_requests_into_the_default_state_folder(tin
         assert server.get("/streams/default").json()["bank_size"] == 400
 
 
-def test_kill_9_loses_no_acknowledged_label(tiny_flags, backend):
+def test_kill_9_loses_no_acknowledged_label_and_no_older_image(tiny_flags, backend):
     tally = kill_repeatedly([*tiny_flags, "--state", backend.address], kills=2)
     assert tally["feedback 200"] > 0
     assert tally["labels lost"] == tally["unreadable streams"] == 0
+    assert tally["images older than 5 s"] > tally["images lost though older than 5 s"] == 0
 
 
 def test_an_outage_shows_in_the_metrics_the_log_and_a_503(tiny_flags, tmp_path):

@@ -2,12 +2,14 @@
 
 import http.client
 import json
-from contextlib import closing
+import socket
+from contextlib import ExitStack, closing
 
+import httpx
 import pytest
 
 from benchmarks.faults.fuzz import post_damaged_images, run_schemathesis
-from benchmarks.harness import serving, wait_until
+from benchmarks.harness import command, serving, wait_until
 from tests.helpers import files, picture, png_claiming, saved
 
 ALICE, BOB = ({"authorization": f"Bearer {key}"} for key in ("k3y-a", "k3y:b"))
@@ -51,17 +53,56 @@ def test_a_body_of_unannounced_size_is_bounded_too(strict):
     assert strict.post("/predict", content=(bytes(2**20) for _ in range(3))).status_code == 413
 
 
-def test_queued_bytes_are_bounded_and_freed_when_a_client_leaves(strict):
+def test_only_bytes_that_came_count_and_they_are_freed_when_a_client_leaves(strict):
     def post():
         return strict.post("/predict", content=PNG + bytes(2**20))
 
-    with begin_posting(strict, 2**21, headers=ALICE | {"expect": "100-continue"}) as posting:
-        # The server asks for the body only once it has made room for it.
-        assert b"100 Continue" in posting.sock.recv(100)
-        refusal = post()
-        assert refusal.status_code == 429
-        assert ("2 MiB of waiting" in refusal.text, refusal.headers["retry-after"]) == (True, "1")
+    def is_refused_beside(sent):
+        with begin_posting(strict, 2**21, headers=ALICE | {"expect": "100-continue"}) as posting:
+            assert b"100 Continue" in posting.sock.recv(100)
+            posting.send(bytes(sent))
+            replies = [post() for _ in range(3)]
+        return any(
+            "2 MiB of waiting" in each.text and each.headers["retry-after"] for each in replies
+        )
+
+    assert not is_refused_beside(1)
+    wait_until(lambda: is_refused_beside(2**20))
     wait_until(lambda: post().is_success)
+
+
+HALF_SENT = [
+    b"",
+    b"GET /health/live HTTP/1.1\r\nHo",
+    b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n1",
+]
+
+
+def connect(server, sent):
+    connection = socket.create_connection((server.base_url.host, server.base_url.port), timeout=60)
+    connection.sendall(sent)
+    return connection
+
+
+def test_a_client_that_never_finishes_its_headers_is_dropped_and_an_idle_one_is_kept(strict):
+    probe = b"GET /health/live HTTP/1.1\r\nHost: localhost\r\n\r\n"
+    with connect(strict, probe) as idle, idle.makefile("rb") as replies:
+        # In turn, they outlast the 5 s for which uvicorn would keep the idle one.
+        for sent in HALF_SENT[:2]:
+            with connect(strict, sent) as silent:
+                assert silent.recv(1) == b""
+        idle.sendall(probe.replace(b"\r\n\r\n", b"\r\nConnection: close\r\n\r\n"))
+        assert replies.read().count(b"200 OK") == 2
+
+
+def test_probes_are_answered_beside_more_silent_clients_than_there_are_descriptors(tiny_flags):
+    program = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", *command()]
+    with serving(*tiny_flags, "--body-seconds", 600, program=program) as server:
+        for sent in HALF_SENT:
+            with ExitStack() as stack:
+                for _ in range(300):
+                    stack.enter_context(connect(server, sent))
+                assert httpx.get(f"{server.base_url}/health/ready", timeout=60).is_success
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+from functools import partial
 
 import httpx
 import pytest
@@ -106,6 +107,25 @@ def test_waiting_requests_share_a_pass_and_keep_their_own_answers(pipeline):
         ids = [pipeline.adapter.encoder.prepare(image).id for image in images]
         assert [prediction.id for prediction in result] == ids
     assert {s.name: s.bank_size for s in pipeline.adapter.streams()} == {"a": 3, "b": 1}
+
+
+def test_a_deletion_does_not_overtake_a_batch_that_is_still_being_encoded(pipeline):
+    async def send():
+        Fragile.gate = Gate()
+        earlier = post(pipeline, "a", pictures(1, 2, 3))
+        await until(Fragile.gate.reached.is_set)
+        forget = partial(pipeline.adapter.forget, "a")
+        deletion = asyncio.create_task(pipeline.call(pipeline.adapter.key("a"), forget))
+        refused, later = post(pipeline, "a", [b""]), post(pipeline, "a", pictures(4))
+        await asyncio.wait([refused])
+        assert isinstance(refused.exception(), acclimate.BadImagesError)
+        await pipeline.call(pipeline.adapter.key("b"), lambda: None)
+        Fragile.gate.opened.set()
+        await asyncio.gather(earlier, deletion, later)
+
+    pipeline.adapter.predict(picture(), stream="a")
+    asyncio.run(send())
+    assert pipeline.adapter.describe("a").bank_size == 1
 
 
 def test_one_failing_request_spares_the_others(pipeline):

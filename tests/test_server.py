@@ -11,6 +11,7 @@ import pytest
 from acclimate_service.limits import MAX_IMAGES
 from benchmarks.harness import serving
 from tests.helpers import CLASSES, files, picture, saved
+from tests.toy import clustered_files
 
 PNG = saved(picture())
 TEXT = base64.b64encode(PNG).decode()
@@ -131,31 +132,28 @@ def test_feedback_is_pinned_corrected_and_withdrawn(server):
     assert predict() == before
 
 
-def test_concurrent_requests_are_batched_and_counted(server):
-    before = server.read_metrics()
-
+def test_concurrent_requests_are_batched_and_counted(toy):
     def post(seed):
         url = f"{server.base_url}/predict?stream=busy-{seed % 2}"
-        return httpx.post(url, files=files(seed), verify=False, timeout=300).json()
+        return httpx.post(url, files=clustered_files([seed]), verify=False, timeout=300).json()
 
-    with ThreadPoolExecutor(16) as pool:
-        answers = [reply["predictions"][0] for reply in pool.map(post, range(96))]
-    server.post("/predict")
-    after = server.read_metrics()
+    flags = "--model", toy["model"], "--generic", toy["generic"], "--precision", "fp32"
+    with serving(*flags) as server, ThreadPoolExecutor(16) as pool:
+        answers = [reply["predictions"][0] for reply in pool.map(post, range(192))]
+        server.post("/predict")
+        metrics = server.read_metrics()
 
-    def grown(name, *labels):
-        key = (f"acclimate_{name}", *labels)
-        return after[key] - before.get(key, 0)
+    def read(name, *labels):
+        return metrics[f"acclimate_{name}", *labels]
 
-    assert grown("images_total") == grown("bank_size") == grown("batch_size_sum") == 96
-    assert grown("batch_size_count") < 96
-    assert grown("requests_total", "POST", "/predict", "200") == 96
-    assert grown("errors_total", "/predict", "400") == 1
-    assert grown("changed_answers_total") == sum(
-        a["label"] != a["source"]["label"] for a in answers
-    )
-    assert all(grown("stage_seconds_sum", s) > 0 for s in ("decode", "queue", "encode", "label"))
-    assert after["acclimate_queue_depth",] == 0
+    assert read("images_total") == read("bank_size") == read("batch_size_sum") == 192
+    assert read("batch_size_count") < 192
+    assert read("requests_total", "POST", "/predict", "200") == 192
+    assert read("errors_total", "/predict", "400") == 1
+    changed = sum(each["label"] != each["source"]["label"] for each in answers)
+    assert read("changed_answers_total") == changed > 0
+    assert all(read("stage_seconds_sum", s) > 0 for s in ("decode", "queue", "encode", "label"))
+    assert read("queue_depth") == 0
 
 
 def test_names_and_paths_add_no_series(server):

@@ -22,6 +22,7 @@ class StreamUser:
 
     stream: str
     learner: str
+    labelled_share: float
     rng: random.Random
     labelled: list[tuple[bytes, int]] = field(default_factory=list)
     answered_at: list[float] = field(default_factory=list)
@@ -36,7 +37,7 @@ class StreamUser:
                 reply = server.post("/predict", params=query, files=as_form(files))
                 reply.raise_for_status()
                 self.answered_at += [time.monotonic()] * len(files)
-                if self.rng.random() < 0.3:
+                if self.rng.random() < self.labelled_share:
                     label = {
                         "id": reply.json()["predictions"][0]["id"],
                         "label": self.rng.randrange(3),
@@ -51,6 +52,9 @@ class StreamUser:
         reply = server.get(f"/streams/{self.stream}")
         stored = reply.json()["images"] if reply.is_success else 0
         due = sum(at < killed_at - _ROWS_LOST_SECONDS for at in self.answered_at)
+        tally["images older than 5 s"] += sum(
+            0 < at < killed_at - _ROWS_LOST_SECONDS for at in self.answered_at
+        )
         tally["images lost though older than 5 s"] += max(0, due - stored)
         if self.labelled:
             files, labels = zip(*self.labelled[-100:], strict=True)
@@ -72,8 +76,9 @@ def kill_repeatedly(
 ) -> Counter[str]:
     """With `redis`, every fifth round also kills and restarts that, under load."""
     rng, tally, killed_at = random.Random(0), Counter[str](), 0.0
-    learners = {"plain": "none", "learning": "tent"}
-    clients = [StreamUser(*pair, random.Random(pair[0])) for pair in learners.items()]
+    # Feedback writes a stream's rows too, so one stream has none.
+    users = [("plain", "none", 0.3), ("learning", "tent", 0.3), ("unlabelled", "none", 0.0)]
+    clients = [StreamUser(*each, random.Random(each[0])) for each in users]
     for number in range(kills + 1):
         with serving(*flags) as server, ThreadPoolExecutor() as pool:
             for client in clients:
@@ -86,7 +91,7 @@ def kill_repeatedly(
                 with redis.broken():
                     time.sleep(rng.random())
                 tally["Redis restarts"] += 1
-            time.sleep(rng.uniform(5, 7) if number % 10 == 9 else rng.uniform(0.05, 1.5))
+            time.sleep(rng.uniform(7, 9) if number % 10 == 1 else rng.uniform(0.05, 1.5))
             killed_at = time.monotonic()
             server.process.kill()
             tally["kills"] += 1

@@ -28,8 +28,9 @@ class LimitBody:
         received, reserved, is_whole, json_text = 0, 0, False, bytearray()
 
         def reserve(size: int) -> None:
+            """Only bytes that have come take room, so that announcing a body keeps nobody out."""
             nonlocal reserved
-            if size > most_mb << 20:
+            if max(size, announced) > most_mb << 20:
                 raise HTTPException(413, f"The body is over the limit of {most_mb} MiB.")
             if has_images and size > reserved:
                 self._check_room(self._queued - reserved, size)
@@ -39,7 +40,7 @@ class LimitBody:
             nonlocal received, is_whole
             if is_whole:
                 return await receive()
-            reserve(announced)
+            reserve(received)
             message = await self._receive_in_time(receive, started, received)
             chunk, is_whole = message.get("body", b""), not message.get("more_body")
             reserve(received := received + len(chunk))

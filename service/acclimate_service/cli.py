@@ -133,6 +133,12 @@ def acclimate() -> None:
 @_setting("--max-queued-mb", "Waiting MiB, before 429.", type=_COUNT, default=Limits.max_queued_mb)
 @_setting("--max-body-mb", "MiB a request.", type=_COUNT, default=Limits.max_body_mb)
 @_setting("--body-seconds", "Longest pause in a body.", type=_RATE, default=Limits.body_seconds)
+@_setting(
+    "--keep-alive-seconds",
+    "How long an idle connection stays open.",
+    type=_COUNT,
+    default=Limits.keep_alive_seconds,
+)
 @_setting("--stream-series", "Streams in /metrics.", type=click.IntRange(0), default=STREAM_SERIES)
 @_setting("--log-level", "", type=click.Choice(["debug", "info", "warning"]), default="info")
 def serve(**given: Any) -> None:

@@ -1,10 +1,11 @@
 """Runs each stream's work in order, on threads that keep slow streams from holding up the rest."""
 
 import asyncio
+import contextlib
 import contextvars
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeVar
 from weakref import WeakValueDictionary
@@ -27,7 +28,19 @@ class Lanes:
     def __init__(self) -> None:
         self._pools = {lane: ThreadPoolExecutor(count, lane) for lane, count in _THREADS.items()}
         self._turns = WeakValueDictionary[StreamKey, asyncio.Lock]()
+        self._queues = WeakValueDictionary[StreamKey, asyncio.Lock]()
         self._confine_labelling()
+
+    @contextlib.contextmanager
+    def queue(self, key: StreamKey) -> Iterator[Awaitable[object]]:
+        """Takes a place behind the stream's earlier changes. Await the result before making one."""
+        lock = self._queues.setdefault(key, asyncio.Lock())
+        at_front = asyncio.ensure_future(lock.acquire())
+        try:
+            yield at_front
+        finally:
+            if not (at_front.cancel() or at_front.cancelled()):
+                lock.release()
 
     async def run(self, key: StreamKey, choose: Callable[[], Lane], work: Callable[[], T]) -> T:
         """Waits for the stream's earlier work. Once begun, `work` is finished even if cancelled."""

@@ -20,3 +20,5 @@ class Limits:
     max_queued_mb: int = 2048
     max_queue: int = 1024
     body_seconds: float = 30
+    keep_alive_seconds: int = 620
+    """Longer than load balancers reuse a connection: 60 s at AWS, and 600 s at Google."""

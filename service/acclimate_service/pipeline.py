@@ -72,12 +72,14 @@ class Pipeline:
         self._admitted += len(images)
         self._admitted_to_learn += to_learn
         try:
-            with self.metrics.stage_seconds.labels("decode").time():
-                prepared = await self._decode(images, key)
-            batch = await asyncio.wrap_future(self._scheduler.encode(prepared))
-            answer = partial(self._answer, batch, key, top_k, explain)
-            lane = partial(self._choose_lane, key, len(batch))
-            predictions = await self._lanes.run(key, lane, answer)
+            with self._lanes.queue(key) as earlier_changes:
+                with self.metrics.stage_seconds.labels("decode").time():
+                    prepared = await self._decode(images, key)
+                batch = await asyncio.wrap_future(self._scheduler.encode(prepared))
+                await earlier_changes
+                answer = partial(self._answer, batch, key, top_k, explain)
+                lane = partial(self._choose_lane, key, len(batch))
+                predictions = await self._lanes.run(key, lane, answer)
             self.healthy = True
             return predictions
         except ModelError as error:
@@ -94,7 +96,9 @@ class Pipeline:
 
     async def call(self, key: StreamKey, function: Callable[[], T]) -> T:
         """Changes to a stream go through here, so that they keep their place among its batches."""
-        return await self._lanes.run(key, lambda: "slow", function)
+        with self._lanes.queue(key) as earlier_changes:
+            await earlier_changes
+            return await self._lanes.run(key, lambda: "slow", function)
 
     async def look(self, key: StreamKey, function: Callable[[], T]) -> T:
         """For quick reads, which need not wait for the store if the stream is in memory."""

@@ -3,7 +3,8 @@
 import ipaddress
 import signal
 import socket
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, cast
 
 import click
 import uvicorn
@@ -11,6 +12,8 @@ import uvicorn
 from acclimate import SettingError
 from acclimate_service.access import Access, is_loopback
 from acclimate_service.banner import describe_model
+from acclimate_service.connections import Connection
+from acclimate_service.limits import Limits
 from acclimate_service.logs import log_as_json
 from acclimate_service.settings import Settings
 
@@ -28,13 +31,23 @@ def serve(settings: Settings) -> None:
         from acclimate_service.assembly import assemble
 
         with assemble(settings, access) as service:
-            server = uvicorn.Server(uvicorn.Config(service.app, log_config=None, access_log=False))
+            server = uvicorn.Server(_configure(service, settings.limits))
             # uvicorn raises a signal again once it has drained, before the streams are stored.
             for stop in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(stop, server.handle_exit)
             _listen(listener)
             click.echo(_write_banner(service, _url(address, port), has_keys=bool(access.owners)))
             server.run([listener])
+
+
+def _configure(service: "Service", limits: Limits) -> uvicorn.Config:
+    return uvicorn.Config(
+        service.app,
+        http=cast(type[Connection], partial(Connection, {}, limits.body_seconds)),
+        timeout_keep_alive=limits.keep_alive_seconds,
+        log_config=None,
+        access_log=False,
+    )
 
 
 def _write_banner(service: "Service", url: str, *, has_keys: bool) -> str:

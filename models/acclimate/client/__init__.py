@@ -14,7 +14,7 @@ from acclimate.client.exchange import Flow, Outcome, advance
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Idle connections are dropped before the server's five seconds, so that none closes under a
+# Idle connections are dropped before any server or proxy would, so that none closes under a
 # request. Their number is the caller's business.
 _POOL = httpx.Limits(max_connections=None, keepalive_expiry=2)
 
