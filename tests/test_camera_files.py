@@ -5,6 +5,7 @@ import json
 
 import imagecodecs
 import numpy as np
+import pillow_heif
 import pytest
 import tifffile
 from PIL import Image
@@ -110,12 +111,36 @@ def test_dark_frames_are_not_brightened():
         decode_image(with_sbit(deepen(dark, 12) << 4, 12))
 
 
-def test_a_marked_bad_pixel_does_not_pass_for_16_bits():
+@pytest.mark.parametrize("value", [4096, 32767, 65535])
+def test_a_bad_pixel_does_not_pass_for_16_bits(value):
     frame, expected = deepen(GREY, 12), GREY.copy()
-    frame[3, 3], expected[3, 3] = 65535, 255
+    frame[3, 3], expected[3, 3] = value, 255
+    assert is_exactly(with_sbit(frame, 12), expected)
     with pytest.raises(ImageError, match="--bit-depth"):
         decode_image(tiff(frame))
     assert is_exactly(tiff(frame), expected, bit_depth=12)
+
+
+def test_a_png_that_was_scaled_in_proportion_is_read_as_16_bits():
+    scaled = (deepen(GREY // 5, 12) / 4095 * 65535).round().astype(np.uint16)
+    assert is_exactly(with_sbit(scaled, 12), GREY // 5, bit_depth=12)
+
+
+def test_deep_grey_heic():
+    heif = pillow_heif.from_bytes("I;16", GREY.shape[::-1], deepen(GREY, 16).tobytes())
+    heif.save(file := io.BytesIO(), quality=95)
+    assert distance(decode_image(file.getvalue()).convert("L"), GREY) < 2
+
+
+def test_a_deep_png_is_turned_by_exif_that_follows_its_pixels():
+    (exif := Image.Exif())[274] = 6
+    stored = imagecodecs.png_encode(np.ascontiguousarray(np.rot90(deepen(RGB, 16))))
+    assert is_exactly(with_chunk(stored, b"eXIf", exif.tobytes()[6:], at_end=True), RGB)
+
+
+def test_bands_are_chosen_from_a_jpeg_compressed_tiff():
+    decoded = decode_image(tiff(RGB, compression="jpeg"), Decoding(bands=[3, 2, 1]))
+    assert distance(decoded, RGB[..., ::-1]) < 5
 
 
 def test_the_depth_leaves_8_bit_files_and_odd_scales_alone():
@@ -147,6 +172,9 @@ TIFFS = {
     "tiles": (tiff(RGB, tile=(32, 32), compression="zstd"), RGB),
     "turned": (tiff(np.rot90(deepen(RGB, 16)), extratags=[(274, "H", 1, 6)]), RGB),
     "an untagged fourth band": (tiff(WITH_INFRARED, extrasamples=["unspecified"]), RGB),
+    "one frame of a batch": (tiff(GREY[None], "minisblack"), GREY),
+    "colour frames": (tiff(np.stack([RGB, OTHER]), "rgb"), RGB),
+    "8-bit alpha in 16 bits": (tiff(np.dstack([deepen(RGB, 16), 0 * GREY + 255])), RGB),
     "real alpha": (tiff(CUT_OUT), np.where(CUT_OUT[..., 3:], RGB, 255)),
     "real 16-bit alpha": (tiff(deepen(CUT_OUT, 16)), np.where(CUT_OUT[..., 3:], RGB, 255)),
 }
@@ -183,7 +211,9 @@ REFUSED = {
     "32-bit floating-point": tiff(RGB / np.float32(255)),
     "64-bit floating-point": tiff(GREY / 255),
     "16-bit floating-point": tiff((GREY / 255).astype(np.float16)),
-    "32-bit values reach only": tiff(GREY.astype(np.uint32)),
+    "32-bit unsigned values leave": tiff(GREY.astype(np.uint32)),
+    "32-bit unsigned numbers": tiff(GREY.astype(np.uint32) << 24),
+    "tagged as alpha": tiff(np.dstack([RGB, 0 * GREY])),
     "channels on separate pages": tiff(SIX_BANDS.transpose(2, 0, 1), "minisblack"),
     "a stack of shape": tiff(np.stack([GREY] * 2), "minisblack", imagej=True),
     "raw file": with_thumbnail(deepen(GREY, 12), below=True, photometric="cfa"),

@@ -92,6 +92,7 @@ AVERAGED = under("module", EMA) | {"n_averaged": torch.tensor(5)}
     [
         ({"state_dict": PLAIN, "state_dict_ema": EMA}, "state_dict", "state_dict_ema", EMA),
         ({"model": PLAIN, "model_ema": AVERAGED}, "model", "model_ema", EMA),
+        ({"model": PLAIN, "ema": {"module": EMA}}, "model", "ema.module", PLAIN),
         ({"model": PLAIN, "ema": EMA}, "model", "ema", PLAIN),
         (under("net", PLAIN) | under("ema.net", EMA), "net", "ema.net", None),
         ({"state_dict": PLAIN | under("ema", EMA)}, "state_dict", "state_dict.ema", PLAIN),
@@ -121,15 +122,25 @@ def test_the_args_of_timms_training_script_are_followed(load):
         load({"state_dict": PLAIN, "arch": "resnet18"})
 
 
-@pytest.mark.parametrize(
-    "args", [{}, {"img_size": 224}, {"mean": [124], "std": [58], "img_size": 9}]
-)
+@pytest.mark.parametrize("args", [{}, {"lr": 0.1}, {"mean": [124], "std": [58], "img_size": 9}])
 def test_preprocessing_is_never_guessed_and_the_refusal_can_be_pasted(load, args):
     with pytest.raises(ModelError, match=r"w\.pth does not state the size, mean, std") as refusal:
         load({"state_dict": PLAIN, "args": args}, "test_resnet")
     example = json.loads(re.search(r"'(\{.*\})'", str(refusal.value))[1])
     # It is what an earlier release assumed, so it also opens that release's stored streams.
     assert load(PLAIN, "test_resnet", preprocessing=example).fingerprint == load(PLAIN).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("args", "crop_pct"),
+    [({"input_size": 320}, 0.875), ({"val_crop_size": 320, "val_resize_size": 400}, 0.8)],
+)
+def test_the_size_in_another_scripts_args_is_kept(load, args, crop_pct):
+    saved = {"model": PLAIN, "args": Namespace(**args)}
+    with pytest.raises(ModelError, match="does not state the mean, std"):
+        load(saved, "test_resnet")
+    found = load(saved, "test_resnet", preprocessing="imagenet").preprocessing
+    assert found == Preprocessing(size=320, crop_pct=crop_pct)
 
 
 def test_imagenet_is_torchvisions_whole_recipe(load):
@@ -171,3 +182,5 @@ def test_a_checkpoint_cannot_run_code(tmp_path):
 def test_a_checkpoint_of_another_architecture_is_refused(load):
     with pytest.raises(ModelError, match="do not fit resnet18"):
         load(PLAIN, "resnet18")
+    with pytest.raises(ModelError, match=r"has conv1\S+ in the shape \[\d+, 3, "):
+        load(create(in_chans=1).state_dict())

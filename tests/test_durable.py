@@ -164,24 +164,31 @@ def test_other_weights_are_refused_and_the_state_is_left(durable, backend, tiny)
     assert read_parts(backend) == before
 
 
-@pytest.mark.parametrize("stored_by", ["this release", "format 1's first release"])
-def test_labels_follow_their_names_when_the_list_is_reordered(durable, stored_by, monkeypatch):
-    def recall(*names):
-        with durable(labels=names) as adapter:
-            (prediction,) = adapter.predict(picture())
-        return prediction.label, prediction.confidence
+def recall(durable, *names):
+    with durable(labels=names) as adapter:
+        (prediction,) = adapter.predict(picture())
+    return prediction.label if prediction.confidence == 1 else None
 
+
+def test_labels_follow_their_names_when_the_list_is_reordered(durable):
+    with durable(labels=["giraffe", "horse", "dog"]) as first:
+        first.feedback({first.predict(picture())[0].id: "horse"})
+    assert recall(durable, "horse", "dog", "giraffe") == "horse"
+    assert recall(durable, "Dog", "Giraffe", "Horse") == "Horse"
+    assert recall(durable, "a dog", "a giraffe", "a horse") == "a horse"
+
+
+def test_labels_that_were_stored_without_names_are_never_misread(durable, monkeypatch):
+    names = ["giraffe", "horse", "dog"]
     with monkeypatch.context() as patch:
-        if stored_by != "this release":
-            patch.setattr("acclimate.stream.Stream.name_labels", lambda stream: {})
-            patch.setattr("acclimate_service.storage.keeping.recall_class_names", lambda *_: [])
-        with durable(labels=["giraffe", "horse", "dog"]) as first:
+        patch.setattr("acclimate.stream.Stream.name_labels", lambda stream: {})
+        patch.setattr("acclimate_service.storage.keeping.recall_class_names", lambda *_: [])
+        with durable(labels=names) as first:
             (prediction,) = first.predict(picture())
-            given = prediction.label
-            first.feedback({prediction.id: given})
-    assert recall("horse", "dog", "giraffe") == (given, 1)
-    assert recall("Dog", "Giraffe", "Horse") == (given.title(), 1)
-    assert recall("a dog", "a giraffe", "a horse") == (f"a {given}", 1)
+            first.feedback({prediction.id: (given := names[prediction.class_index - 1])})
+    assert recall(durable, "horse", "dog", "giraffe") is None
+    assert recall(durable, *names) == given
+    assert recall(durable, "horse", "dog", "giraffe") == given
 
 
 def test_a_label_whose_name_has_gone_is_not_given_to_another_class(durable):

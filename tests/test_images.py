@@ -129,6 +129,11 @@ def test_a_junk_exif_block_is_ignored(format, junk):
     assert distance(decode_image(saved(picture(), format, exif=junk)), picture()) < 8
 
 
+def test_a_png_with_a_wrong_checksum_on_its_exif_is_read():
+    stored = with_chunk(saved(picture()), b"eXIf", b"before").replace(b"before", b"after!")
+    assert distance(decode_image(stored), picture()) == 0
+
+
 @pytest.mark.parametrize("at_end", [False, True])
 def test_a_png_with_megabytes_of_xmp_is_read(at_end):
     xmp = b"XML:com.adobe.xmp\0\1\0\0\0" + zlib.compress(b"<history/>" * 500_000)

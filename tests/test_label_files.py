@@ -16,9 +16,28 @@ FILES = [
     ("txt", "dog, sea lion, no"),
     *(
         ("txt", f"2{between}no\n0{between}dog\n\n1{between}sea lion\n")
-        for between in (" ", ",", ", ", ";", "\t", ":", ": ", " = ", " - ", ". ", ") ", "|")
+        for between in (
+            " ",
+            ",",
+            ", ",
+            ";",
+            "\t",
+            ":",
+            ": ",
+            " = ",
+            " - ",
+            ". ",
+            ") ",
+            ")",
+            "|",
+            " -> ",
+        )
     ),
     *(("txt", f"no{between}2\ndog{between}0\nsea lion{between}1") for between in " ,\t:"),
+    ("txt", "[dog, sea lion, no]"),
+    ("txt", "[2] no\n[0] dog\n[1] sea lion"),
+    ("txt", '"2": "no",\n"0": "dog",\n"1": "sea lion",'),
+    ("csv", "name,count\ndog,3\nsea lion,1\nno,2"),
     ("txt", "3 no\n1 dog\n2 sea lion"),
     ("txt", "02 'no'\n00 'dog'\n01 'sea lion'"),
     ("txt", "{2: 'no',\n 0: 'dog',\n 1: \"sea lion\"}"),
@@ -68,6 +87,7 @@ def test_each_form_gives_the_names_in_the_order_of_their_indices(read, suffix, t
         ["grade 0", "grade 1", "grade 2"],
         ["12 mm bolt", "8 mm nut", "5 mm washer"],
         ["0-9", "10-19", "20-29"],
+        ["0_dog", "1_cat", "2_cow"],
         ["label", "cap", "seal"],
         ["[background]", "cat", "dog"],
         ["tench, Tinca tinca", "goldfish, Carassius auratus", "shark, Carcharodon"],
@@ -102,6 +122,10 @@ def test_the_order_of_numbered_lines_does_not_matter(read, pairs, between):
         ("0,dog\n1,cat\n1,cow", "used twice"),
         ("id,name\n10,dog\n30,cat\n20,cow", "no index 0"),
         ("0,5 l\n1,0 l\n1,5 l", "as a JSON list"),
+        ('{"1": 0, "2": 1, "3": 2}', "disagree"),
+        ("1,0\n2,1\n3,2", "disagree"),
+        ("0 dog\n1 other\n2 other", "names repeat"),
+        ("0-dog\n2-ox\n1-cat", "out of order"),
         ("dog\n\ncat", "line 2 is blank"),
         ("0,dog\n1,\n2,cow", "no name"),
         ('["dog", "cat", "cow"', "Expecting"),
@@ -113,6 +137,16 @@ def test_the_order_of_numbered_lines_does_not_matter(read, pairs, between):
 def test_an_unclear_file_is_refused_with_the_cause(read, text, cause):
     with pytest.raises(ModelError, match=cause):
         read(text)
+
+
+def test_names_that_are_numbers(read):
+    assert read('{"10": 1, "5": 0, "20": 2}') == read("0,5\n2,20\n1,10") == ["5", "10", "20"]
+    assert read("index,name\n0,1\n1,2\n2,3") == ["1", "2", "3"]
+
+
+def test_a_heading_is_not_taken_for_a_missing_class(read):
+    with pytest.raises(ModelError, match="it has 2 names"):
+        read("name\ndog\ncat", "csv")
 
 
 def test_python_callers_can_give_either_mapping_but_no_set():

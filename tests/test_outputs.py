@@ -21,6 +21,7 @@ ENDINGS = {
         lambda x: (256 * x.softmax(1)).round().clamp(0, 255) / 256,
         "probabilities",
     ),
+    "counts of 256": (lambda x: (256 * x.softmax(1)).round(), "probabilities"),
     "per cent": (lambda x: 100 * x.softmax(1), "probabilities"),
     "sigmoid": (torch.sigmoid, "sigmoid"),
 }
@@ -50,7 +51,10 @@ def test_confidences_are_the_models_own(name, as_onnx, tiny, tmp_path):
     options = {"preprocessing": PREPROCESSING, "generic": tiny["generic"], "precision": "fp32"}
     adapter = acclimate.Adapter(model, **options)
     assert adapter.model().outputs == kind
-    expected = own.sort(descending=True).values[:, :5] / (100 if name == "per cent" else 1)
+    expected = own.sort(descending=True).values[:, :5] / {
+        "per cent": 100,
+        "counts of 256": 256,
+    }.get(name, 1)
     for shadow in (False, True):
         adapter.set_shadow(shadow)
         answers = adapter.predict(IMAGES)

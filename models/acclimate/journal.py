@@ -84,7 +84,7 @@ class Journal:
             journal._restore_methods(parts, device)
             journal._restore_monitor(parts, device)
             journal._restore_learner(head, advantages, parts, device)
-            journal._follow_names(head, former_names or {})
+            journal._follow_names(head, former_names)
         except (LookupError, ValueError, TypeError, safetensors.SafetensorError) as error:
             raise StateError(
                 f"The stored stream {name!r} cannot be read ({first_line(error)})."
@@ -189,11 +189,12 @@ class Journal:
         bank.clock, bank.label_revision = head["clock"], head["label_revision"]
         stream.measured_accuracy = measure_accuracy(bank)
 
-    def _follow_names(self, head: dict[str, Any], former_names: Mapping[int, str]) -> None:
+    def _follow_names(self, head: dict[str, Any], former_names: Mapping[int, str] | None) -> None:
         """Labels are stored as indices, and the user may since have reordered the names."""
         stream, stored = self.stream, head.get("label_names", {})
-        former = dict(former_names) | {int(at): name for at, name in stored.items()}
-        if labelled := stream.name_labels().keys() & former.keys():
+        former = dict(enumerate(stream.class_names) if former_names is None else former_names)
+        former |= {int(at): name for at, name in stored.items()}
+        if labelled := stream.name_labels():
             stream.move_labels(Labels(stream.class_names).follow(former, labelled))
 
     def _restore_methods(self, parts: Mapping[str, bytes], device: torch.device) -> None:

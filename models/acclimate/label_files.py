@@ -21,8 +21,11 @@ _HEADINGS = (
     *("classname", "labelname", "displayname", "name", "classnames", "names"),
     *("label", "class", "category", "labels", "classes", "categories"),
 )
+_COUNT = re.compile(r"count|images|samples|total|freq|support|weight|size")
 _INDEX = re.compile(r"\d{1,9}(\.0)?")
-_INDEX_FIRST = re.compile(r"(?P<index>\d{1,9})(\s*[:=|]\s*|[.)]?\s+(-\s+)?)(?P<name>\S.*)")
+_INDEX_FIRST = re.compile(
+    r"""[\["']?(?P<index>\d{1,9})[\]"']?(\s*(->|=>|[:=|)])\s*|\.?\s+(-\s+)?)(?P<name>\S.*)"""
+)
 _INDEX_LAST = re.compile(r"(?P<name>.*[^\s:=|])[\s:=|]+(?P<index>\d{1,9})")
 # ImageNet has two classes named crane, but "1 star", "2 stars", "3 stars" are whole names.
 _LEAST_DISTINCT = 0.9
@@ -52,15 +55,16 @@ def _read_file(path: Path, classes: int) -> list[str]:
         return _read_value(yaml.load(text, yaml.BaseLoader))
     if re.match(r"""\{|\[\s*["'{\[]|\[[\d\s,]*\]$""", text):
         return _read_value(_parse_literal(text))
+    if re.fullmatch(r"\[[^\[\]]*,[^\[\]]*\]", text):
+        return _read_value(yaml.load(text, yaml.BaseLoader))
     lines = [line.strip() for line in text.splitlines()]
     filled = [line for line in lines if line.strip(",;\t") and not re.fullmatch("sep=.", line)]
     if names := _read_table(filled, classes) or _read_numbered(filled):
         return names
+    _check_plain(filled, is_csv := path.suffix.lower() == ".csv")
     if "" in lines:
         raise ValueError(f"line {lines.index('') + 1} is blank")
-    return (
-        [_unquote(line.rstrip(",;")) for line in filled] if path.suffix.lower() == ".csv" else lines
-    )
+    return [_unquote(line.rstrip(",;")) for line in filled] if is_csv else lines
 
 
 def _parse_literal(text: str) -> Any:
@@ -75,14 +79,11 @@ def _parse_literal(text: str) -> Any:
 
 def _read_value(value: Any) -> list[str]:
     if isinstance(value, Mapping):
-        if inner := [value[key] for key in _KEYS if isinstance(value.get(key), Mapping | list)]:
-            return _read_value(inner[0])
-        if all(map(_is_index, value)):
-            # torchvision's and Keras's ImageNet index gives a WordNet id, and then the name.
-            return _order((at, n[-1] if isinstance(n, list) else n) for at, n in value.items())
-        if all(map(_is_index, value.values())):
-            return _order((at, name) for name, at in value.items())
-        raise ValueError("neither its keys nor its values are the classes' indices")
+        if keys := [key for key in _KEYS if isinstance(value.get(key), Mapping | list)]:
+            return _read_value(value[keys[0]])
+        # torchvision's and Keras's ImageNet index gives a WordNet id, and then the name.
+        values = [each[-1] if isinstance(each, list) and each else each for each in value.values()]
+        return _order_either_way(list(value), values)
     if isinstance(value, Set | str) or not isinstance(value, Iterable):
         raise ValueError("it is not a list")
     items = list(value)
@@ -110,7 +111,7 @@ def _read_table(lines: Sequence[str], classes: int) -> list[str] | None:
 def _read_rows(rows: Sequence[Sequence[str]], classes: int) -> list[str] | None:
     """None where they have neither a heading nor a column of indices, and so are no table."""
     columns = [column for column in zip(*rows, strict=True) if any(column)]
-    headings = [re.sub(r"[\W_]", "", column[0]).casefold() for column in columns]
+    headings = [_fold_heading(column[0]) for column in columns]
     is_above_indices = len(columns) > 1 and any(
         not _is_index(column[0]) and all(map(_is_index, column[1:])) for column in columns
     )
@@ -120,18 +121,17 @@ def _read_rows(rows: Sequence[Sequence[str]], classes: int) -> list[str] | None:
     numbers = [column for column in columns if all(map(_is_index, column))]
     if not headings and not (numbers and len(columns) > 1):
         return None
+    if not headings and len(numbers) == len(columns) == 2:
+        return _order_either_way(*columns)
+    counts = [each for each, word in zip(columns, headings, strict=False) if _COUNT.search(word)]
     headed = [columns[headings.index(word)] for word in _HEADINGS if word in headings]
     texts = [column for column in columns if column not in numbers]
     if len(texts) > 1 and not any(column in texts for column in headed):
         _refuse_columns()
     names = next(each for each in [*headed, *texts, columns[-1]] if each in texts or not texts)
-    numbers = [column for column in numbers if column is not names]
-    # A column of counts can stand beside the indices.
+    numbers = [column for column in numbers if not any(column is c for c in (names, *counts))]
     indices = [column for column in numbers if _are_indices(column)] or numbers[:1]
-    orders = [_order(zip(column, names, strict=True)) for column in indices] or [list(names)]
-    if any(order != orders[0] for order in orders):
-        raise ValueError("two columns could be the indices, and they disagree")
-    return orders[0]
+    return _agree([_order(zip(column, names, strict=True)) for column in indices] or [list(names)])
 
 
 def _read_numbered(lines: Sequence[str]) -> list[str] | None:
@@ -140,10 +140,43 @@ def _read_numbered(lines: Sequence[str]) -> list[str] | None:
         matches = [pattern.fullmatch(line) for line in lines]
         pairs = [(each["index"], _unquote(each["name"])) for each in matches if each]
         indices, names = [index for index, _ in pairs], {name for _, name in pairs}
-        is_numbered = len(pairs) == len(lines) and len(names) > _LEAST_DISTINCT * len(lines)
-        if is_numbered and (_are_indices(indices) or 0 in map(int, indices)):
+        if len(pairs) < len(lines) or not (_are_indices(indices) or 0 in map(int, indices)):
+            continue
+        if len(names) > _LEAST_DISTINCT * len(lines):
             return _order(pairs)
+        if len(names) > 1 and _are_indices(indices) and 0 in map(int, indices):
+            raise ValueError("names repeat, so its numbers may be indices or part of the names")
     return None
+
+
+def _check_plain(lines: Sequence[str], is_csv: bool) -> None:
+    """Raises where lines that are about to be taken as they stand may mean something else."""
+    if is_csv and lines and _fold_heading(lines[0]) in _HEADINGS:
+        raise ValueError(f"under its heading {lines[0]!r}, it has {len(lines) - 1} names")
+    numbers = [found[1] for line in lines if (found := re.match(r"\W?(\d{1,9})\D", line))]
+    # Folders such as 0_dog, 10_cat and 1_cow get their indices in the order of the alphabet.
+    is_sorted = numbers == sorted(numbers, key=int) or list(lines) == sorted(lines)
+    if len(numbers) == len(lines) and _are_indices(numbers) and not is_sorted:
+        raise ValueError("its lines are out of order, and their numbers may be indices or not")
+
+
+def _fold_heading(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell).casefold()
+
+
+def _order_either_way(first: Sequence[object], second: Sequence[object]) -> list[str]:
+    """Names can be numbers too, as those of grades are."""
+    ways = [way for way in ((first, second), (second, first)) if all(map(_is_index, way[0]))]
+    if not ways:
+        raise ValueError("neither its keys nor its values are the classes' indices")
+    ways = [way for way in ways if _are_indices(list(map(str, way[0])))] or ways[:1]
+    return _agree([_order(zip(*way, strict=True)) for way in ways])
+
+
+def _agree(readings: Sequence[list[str]]) -> list[str]:
+    if any(each != readings[0] for each in readings):
+        raise ValueError("two sets of numbers could be the indices, and they disagree")
+    return readings[0]
 
 
 def _order(pairs: Iterable[tuple[object, object]]) -> list[str]:

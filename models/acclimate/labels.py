@@ -40,10 +40,16 @@ class Labels:
         hint = f" (did you mean {guesses}?)" if close else ""
         raise LabelError(f"{label!r} is not one of the model's {len(self)} classes{hint}")
 
+    def has_moved(self, former: Mapping[int, str]) -> bool:
+        """Whether any of these names is now at another index."""
+        return any(at not in (self.find_name(name) or [at]) for at, name in former.items())
+
     def follow(self, former: Mapping[int, str], indices: Iterable[int]) -> dict[int, int]:
         """The index now of each of these classes, from the names that all the classes had."""
         known, moves = set(map(_fold, former.values())), {}
         for index in indices:
+            if index not in former:
+                raise LabelError("its labels are from a time when the classes had another order")
             matches = self.find_name(former[index])
             # A new name in the place of one that is gone is a renaming.
             if index in matches or not (matches or _fold(self.names[index]) in known):

@@ -42,6 +42,12 @@ class Outputs:
         if is_positive and kind != "sigmoid":
             if is_share and (step := _find_step(usual)):
                 return cls("probabilities", floor=step / 2)
+            if (
+                1 < probed.max() <= _LEVELS[0]
+                and usual.equal(usual.round())
+                and _find_step(usual / _LEVELS[0])
+            ):
+                return cls("probabilities", _LEVELS[0], floor=0.5 / _LEVELS[0])
             total = min(_TOTALS, key=lambda each: abs(each - float(usual.sum(1).mean())))
             if ((usual.sum(1) / total - 1).abs() < _ROUNDING).all():
                 return cls("probabilities", total)

@@ -6,10 +6,11 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 
+import numpy as np
 from PIL import Image
 
 from acclimate.errors import ImageError
-from acclimate.imaging.samples import Decoding
+from acclimate.imaging.samples import Decoding, Samples
 
 MAX_PIXELS = 80_000_000
 # A JPEG can be decoded at a half, a quarter or an eighth of its sides.
@@ -46,6 +47,10 @@ class ImageFile:
 
     def load(self, decoding: Decoding) -> Image.Image:
         """With 8 bits a channel. Its orientation, profile and transparency are yet to apply."""
+        if self.image.mode.startswith("I;16"):
+            # Deep grey HEIC, which its decoder has scaled up.
+            pixels = np.asarray(self.image)
+            return Samples.interleaved(pixels, self.image, white=2**16 - 1).to_image(decoding)
         return self.image
 
 

@@ -1,6 +1,7 @@
 """PNG. Pillow keeps only the top byte of 16-bit colour, so libpng reads those files."""
 
 import io
+import zlib
 from collections.abc import Iterator
 
 import imagecodecs
@@ -13,6 +14,7 @@ from acclimate.imaging.samples import Array, Decoding, Samples
 
 _SIGNATURE_BYTES, _CHECKSUM_BYTES = 8, 4
 _TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
+_NOTES = (b"sBIT", b"eXIf")
 
 
 class PngFile(ImageFile):
@@ -24,8 +26,14 @@ class PngFile(ImageFile):
 
     def load(self, decoding: Decoding) -> Image.Image:
         if ";16" in str(self.image.tile[0].args):  # type: ignore[attr-defined]
-            notes = (body for kind, body, _ in self._list_chunks() if kind == b"sBIT")
-            array, bits = imagecodecs.png_decode(self.data), next(notes, [None])[0]
+            notes = {kind: body for kind, body, _ in self._list_chunks() if kind in _NOTES}
+            if b"eXIf" in notes:
+                # Pillow has read only those that come before the pixels.
+                self.image.info["exif"] = bytes(notes[b"eXIf"])
+            array, bits = (
+                imagecodecs.png_decode(self.data),
+                next(iter(notes.get(b"sBIT", ())), None),
+            )
             return Samples.interleaved(array, self.image, significant_bits=bits).to_image(decoding)
         try:
             self.image.load()
@@ -34,8 +42,14 @@ class PngFile(ImageFile):
         return self.image
 
     def _open_without_text(self) -> int:
-        """Pillow refuses a file with over 1 MB of text, such as an editor's history in XMP."""
-        kept = [whole for kind, _, whole in self._list_chunks() if kind not in _TEXT_CHUNKS]
+        """Pillow refuses a file with over 1 MB of text, such as an editor's history in XMP, and
+        one with a damaged chunk that the format calls optional.
+        """
+        kept = [
+            whole
+            for kind, _, whole in self._list_chunks()
+            if kind not in _TEXT_CHUNKS and (kind[:1].isupper() or _is_intact(whole))
+        ]
         self.data = b"".join([self.data[:_SIGNATURE_BYTES], *kept])
         return super().read_header()
 
@@ -48,6 +62,10 @@ class PngFile(ImageFile):
             end = at + length + _CHECKSUM_BYTES
             yield kind, view[at : at + length], view[start:end]
             start = end
+
+
+def _is_intact(chunk: memoryview) -> bool:
+    return zlib.crc32(chunk[4:-_CHECKSUM_BYTES]) == int.from_bytes(chunk[-_CHECKSUM_BYTES:])
 
 
 def encode_png(array: Array) -> bytes:

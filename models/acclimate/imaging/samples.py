@@ -19,6 +19,10 @@ _WHITE_16 = 2**16 - 1
 _NEEDS_16_BITS = 2**14
 # A cut-out is translucent at its edges. Past this share of the pixels, the band may be a colour.
 _MOST_TRANSLUCENT = 0.25
+# With no alpha this high, nothing of the picture would be left.
+_FAINTEST = 64
+_HOT_PIXELS = 0.001
+_KINDS = {"u": "unsigned", "i": "signed", "f": "floating-point"}
 
 
 @dataclass(frozen=True)
@@ -92,50 +96,62 @@ class Samples:
 
     def _find_white(self, bit_depth: int | None) -> int:
         kind, bits = self.colour.dtype.kind, 8 * self.colour.itemsize
-        if kind not in "ui" or (kind == "i" and (bits == 8 or self.colour.min() < 0)):
+        words = f"{bits}-bit {_KINDS.get(kind, 'complex')}"
+        is_negative = kind == "i" and (bits == 8 or self.colour.min() < 0)
+        if kind not in "ui" or is_negative or (bits > 16 and self.colour.max() > _WHITE_16):
             raise ImageError(
-                f"its pixels are {bits}-bit {'signed' if kind == 'i' else 'floating-point'} "
-                "numbers, which have no fixed black and white: save it as unsigned 8 or 16 bits"
+                f"its pixels are {words} numbers, which have no fixed black and white: "
+                "save it as unsigned 8 or 16 bits"
             )
         if self.white or bits == 8:
             return self.white or 255
-        # Some cameras mark a bad pixel with the largest value, whatever their depth.
-        peak = int(self.colour.max(initial=0, where=self.colour != _WHITE_16))
         is_plain = (kind, bits) == ("u", 16)
-        if is_plain and (noted := self._follow_note(peak)):
+        if is_plain and (noted := self._follow_note()):
             return noted
-        if bit_depth and peak >> bit_depth:
-            raise ImageError(
-                f"its values reach {peak:,}, which is more than --bit-depth {bit_depth} allows: "
-                "give the depth that they have in the file (16 if they were scaled up)"
-            )
-        if bit_depth:
+        if bit_depth and not self._reaches(1 << bit_depth):
             return (1 << bit_depth) - 1
-        if is_plain and (peak >= _NEEDS_16_BITS or not peak):
+        if bit_depth:
+            raise ImageError(
+                f"its values reach {self.colour.max():,}, which is more than --bit-depth "
+                f"{bit_depth} allows: give their depth in the file (16 if they were scaled up)"
+            )
+        # Pure black and white are the same at any depth.
+        if is_plain and (self._reaches(_NEEDS_16_BITS) or not (self.colour % _WHITE_16).any()):
             return _WHITE_16
         raise ImageError(
-            f"its {'signed ' * (kind == 'i')}{bits}-bit values reach only {peak:,}, and the file "
-            "does not say what white is: give the camera's bit depth, as in --bit-depth 12 "
-            "(bit_depth=12 in Python)"
+            f"its {words} values leave the top bits unused, and the file does not say what white "
+            "is: give the camera's bit depth, as in --bit-depth 12 (bit_depth=12 in Python)"
         )
 
-    def _follow_note(self, peak: int) -> int | None:
+    def _reaches(self, level: int) -> bool:
+        """Apart from a few hot pixels, and from the largest value, which can mark a bad one."""
+        count = np.count_nonzero((self.colour >= level) & (self.colour != _WHITE_16))
+        return bool(count > _HOT_PIXELS * self.colour.size)
+
+    def _follow_note(self) -> int | None:
         bits = self.significant_bits
         if not bits or not 8 <= bits < 16:
             return None
-        if peak >> bits:
-            return _WHITE_16
-        # Scaling up leaves the low bits of a dark picture empty. If they are, it could be either.
-        return (1 << bits) - 1 if (self.colour & ((1 << 16 - bits) - 2)).any() else None
+        white, values = (1 << bits) - 1, self.colour[:: 1 + len(self.colour) // 64].astype(int)
+        levels = values >> (16 - bits)
+        is_shifted = (values == levels << (16 - bits)).all()
+        if is_shifted or (abs(values - levels * _WHITE_16 / white) < 1.5).all():
+            # A picture that is dark enough could be unscaled all the same.
+            return _WHITE_16 if self.colour.max() > white else None
+        return None if self._reaches(white + 1) else white
 
     def _scale_alpha(self, alpha: Array, white: int) -> Array:
-        scaled = _scale(alpha, white if alpha.max() <= white else _WHITE_16)
-        translucent = (scaled > 0) & (scaled < 255)
-        if self.may_be_a_band and translucent.mean() > _MOST_TRANSLUCENT and np.ptp(scaled):
+        # Some tools write 8-bit alpha beside deeper colours, and some 16-bit.
+        most = int(alpha.max())
+        scaled = _scale(alpha, 255 if most == 255 else white if most <= white else _WHITE_16)
+        if not self.may_be_a_band:
+            return scaled
+        translucent = ((scaled > 0) & (scaled < 255)).mean()
+        if scaled.max() < _FAINTEST or (translucent > _MOST_TRANSLUCENT and np.ptp(scaled)):
             shown = "1,2,3" if self.colour.shape[2] == 3 else "1"
             raise ImageError(
-                "its last band is tagged as alpha (transparency), but looks like a picture, such "
-                f"as infrared: choose the bands with --bands {shown}, or flatten the image"
+                "its last band is tagged as alpha (transparency), but looks like something else, "
+                f"such as infrared: choose the bands with --bands {shown}, or flatten the image"
             )
         return scaled
 

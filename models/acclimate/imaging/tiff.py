@@ -18,6 +18,8 @@ from acclimate.imaging.samples import Array, Decoding, Samples, choose_bands
 _COLOURS = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.RGB: 3}
 _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _PAGES_SEARCHED = 16
+# A page this large is a picture in its own right, whatever follows it.
+_THUMBNAIL_PIXELS = 300 * 300
 # As much as the largest picture of 16-bit RGBA.
 _MAX_BYTES = 8 * MAX_PIXELS
 
@@ -42,6 +44,9 @@ class TiffFile(ImageFile):
                 raise ImageError("a camera's raw file: develop it to a JPEG or a plain TIFF")
             image = self.plugin(io.BytesIO(self.data), "")
             image.seek(page.index)
+            if decoding.bands and image.mode == "RGB":
+                chosen = choose_bands(np.asarray(image), decoding.bands)
+                return Samples.interleaved(chosen).to_image(decoding)
             return image
 
     def _check_is_whole(self) -> None:
@@ -49,7 +54,10 @@ class TiffFile(ImageFile):
         file = self._file
         if file.is_imagej or file.is_ome or file.is_shaped:
             series = file.series[0]
-            if series.keyframe == self._page and {"C", "Q"} & set(series.axes):
+            # Q is an axis of unknown meaning.
+            stacked = [n for axis, n in zip(series.axes, series.shape, strict=True) if axis in "CQ"]
+            is_grey = series.keyframe == self._page and self._page.samplesperpixel == 1
+            if is_grey and math.prod(stacked) > 1:
                 raise ImageError(
                     f"a stack of shape {series.shape}, with its channels on separate pages: "
                     "save the ones that the model takes as one grey or RGB image"
@@ -60,7 +68,9 @@ class TiffFile(ImageFile):
         planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
         array: Array = np.moveaxis(planes, 0, -1).reshape(page.imagelength, page.imagewidth, -1)
         extras = page.extrasamples if array.shape[2] > colours else ()
-        has_alpha = array.shape[2] == colours + 1 and any(each in _ALPHAS for each in extras)
+        # OpenCV writes RGBA with no word on its last band.
+        is_tagged = extras[0] in _ALPHAS if extras else colours == 3
+        has_alpha = array.shape[2] == colours + 1 and is_tagged
         if array.shape[2] > 1 and (decoding.bands or (colours == 1 and not has_alpha)):
             array = choose_bands(array, decoding.bands)
         else:
@@ -103,7 +113,7 @@ def _find_picture(file: tifffile.TiffFile) -> Any:
         pages += islice(pages[0].pages or (), _PAGES_SEARCHED)
     pages = [page for page in pages if not (page.is_reduced or page.is_mask)] or pages
     most = max(map(_count_pixels, pages))
-    return next(page for page in pages if 2 * _count_pixels(page) >= most)
+    return next(page for page in pages if _count_pixels(page) >= min(most / 2, _THUMBNAIL_PIXELS))
 
 
 def _count_pixels(page: Any) -> int:

@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ Weights = dict[str, Any]
 # In timm's order, which takes the moving average where there is one.
 _USUAL_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model", "model_state_dict")
 _BARE = "."
+_DEEPEST_KEY = 2
 # From the options of timm's train.py to those of `create_model`.
 _BUILT_WITH = {"gp": "global_pool", "in_chans": "in_chans", "bn_eps": "bn_eps"}
 
@@ -48,11 +49,10 @@ def load_checkpoint(architecture: str, path: Path, key: str | None) -> Found:
     try:
         module.load_state_dict(copies[key])
     except RuntimeError as error:
-        strange = [each for each in copies[key] if each not in module.state_dict()]
-        example = f", which has no {strange[0]}" if strange else ""
         raise ModelError(
-            f"The weights in {path} do not fit {architecture}{example}: "
-            "give the timm architecture that they were trained with."
+            f"The weights in {path} do not fit {architecture}, which "
+            f"{_describe_misfit(copies[key], module.state_dict())}: give the timm architecture "
+            "that they were trained with, or save the built model as a timm folder."
         ) from error
 
     # The architecture's class names are those of other weights, and so is its preprocessing.
@@ -104,9 +104,7 @@ def _find_copies(saved: Mapping[str, Any], module: nn.Module) -> dict[str, Weigh
     """Every set of weights, by the key and the prefix that it is under."""
     wanted = [name for name in module.state_dict() if not name.endswith("num_batches_tracked")]
     copies, misfits = dict[str, Weights](), Weights()
-    for key, held in {"": saved, **saved}.items():
-        if not isinstance(held, Mapping) or not any(isinstance(w, Tensor) for w in held.values()):
-            continue
+    for key, held in _list_state_dicts(saved, "", _DEEPEST_KEY):
         weights = clean_state_dict({str(name): each for name, each in held.items()})
         starts = {name.removesuffix(wanted[0]) for name in weights if name.endswith(wanted[0])}
         prefixes = sorted(p for p in starts if all(p + name in weights for name in wanted))
@@ -124,6 +122,16 @@ def _find_copies(saved: Mapping[str, Any], module: nn.Module) -> dict[str, Weigh
     return copies or {_BARE: misfits}
 
 
+def _list_state_dicts(
+    saved: object, key: str, depth: int
+) -> Iterator[tuple[str, Mapping[Any, Any]]]:
+    if isinstance(saved, Mapping) and depth >= 0:
+        if any(isinstance(each, Tensor) for each in saved.values()):
+            yield key, saved
+        for name, each in saved.items():
+            yield from _list_state_dicts(each, f"{key}.{name}", depth - 1)
+
+
 def _choose_copy(copies: Mapping[str, Weights], key: str | None, path: Path) -> str:
     if key in copies:
         return str(key)
@@ -132,6 +140,15 @@ def _choose_copy(copies: Mapping[str, Weights], key: str | None, path: Path) -> 
         return (usual or list(copies))[0]
     fault = "several sets of weights" if key is None else f"no weights that fit under {key!r}"
     raise ModelError(f"{path} holds {fault}: give --checkpoint-key as {' or '.join(copies)}.")
+
+
+def _describe_misfit(found: Weights, wanted: Weights) -> str:
+    for name, each in found.items():
+        if name not in wanted:
+            return f"has no {name}"
+        if (shape := getattr(each, "shape", ())) != wanted[name].shape:
+            return f"has {name} in the shape {list(wanted[name].shape)}, not {list(shape)}"
+    return f"needs {next(iter(wanted.keys() - found.keys()), 'other tensors')}"
 
 
 def _describe_choice(path: Path, key: str, copies: Mapping[str, Weights]) -> str:
@@ -145,19 +162,18 @@ def _describe_choice(path: Path, key: str, copies: Mapping[str, Weights]) -> str
 
 def _apply_args(found: Found, args: Mapping[str, Any], module: nn.Module, path: Path) -> Found:
     """timm's train.py saves every option, with None where it used the architecture's."""
-    if not args.keys() & {"mean", "std"}:
-        return found
-    # Other scripts give one side under this name.
-    if isinstance(side := args.get("input_size"), int):
-        args = {**args, "img_size": side, "input_size": None}
+    args = dict(args)
     try:
+        # DeiT's script, and then torchvision's.
+        if isinstance(side := args.get("input_size"), int):
+            args |= {"img_size": side, "input_size": None}
+        if (side := args.get("val_crop_size")) and (resized := args.get("val_resize_size", side)):
+            args |= {"img_size": side} | ({"crop_pct": side / resized} if resized != side else {})
         preprocessing = Preprocessing.from_timm(resolve_data_config(args, model=module))
     except (AssertionError, TypeError, ValueError, SettingError) as error:
         logger.warning("The args in %s cannot be used (%s).", path, first_line(error))
         return replace(found, stated=())
-    stated = {field for field in FIELDS if field in args and field != "size"}
-    stated |= {"size"} if args.keys() & {"img_size", "input_size"} else set()
-    is_whole = {"size", "mean", "std"} <= stated
-    return replace(
-        found, preprocessing=preprocessing, stated=FIELDS if is_whole else {*found.stated, *stated}
-    )
+    is_timms = args.keys() >= {"img_size", "mean", "std", "crop_pct", "interpolation"}
+    stated = FIELDS if is_timms else [field for field in FIELDS[1:] if args.get(field)]
+    size = ["size"] if args.get("img_size") or args.get("input_size") else []
+    return replace(found, preprocessing=preprocessing, stated={*found.stated, *stated, *size})

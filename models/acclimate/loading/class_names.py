@@ -5,14 +5,14 @@ from typing import Any
 
 from timm.data import ImageNetInfo, infer_imagenet_subset
 
-from acclimate.label_files import read_names
 from acclimate.labels import Labels
 
 
 def read_timm_labels(config: Mapping[str, Any], classes: int) -> Labels | None:
     names = config.get("label_names")
     if names and len(names) == classes:
-        names = read_names(names, classes)
+        is_by_index = isinstance(names, Mapping)
+        names = [names[key] for key in sorted(names, key=int)] if is_by_index else names
         descriptions = config.get("label_descriptions")
         if isinstance(descriptions, dict):
             return Labels(names, [[descriptions.get(name, name)] for name in names])

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from acclimate.descriptions import StreamInfo
 from acclimate.errors import LabelError, StateError
 from acclimate.journal import Journal
+from acclimate.labels import Labels
 from acclimate.options import StreamKey, check_stream_name
 from acclimate.registry import Registry
 from acclimate.stream import Stream
@@ -36,8 +37,9 @@ class UnreadableError(StateError):
 
 class DurableRegistry(Registry):
     def __init__(
-        self, memory: Registry, store: Store, restore: Restore, first_class_names: Sequence[str]
+        self, memory: Registry, store: Store, restore: Restore, class_lists: Sequence[Sequence[str]]
     ) -> None:
+        """`class_lists` are the names that a stream may have been stored under, likeliest first."""
         super().__init__(memory.create, memory.max_streams, memory.memory_mb)
         self.store = store
         self.holder = secrets.token_hex(8)
@@ -49,7 +51,7 @@ class DurableRegistry(Registry):
         self.ask_holder: Callable[[StreamKey], object] | None = None
         """Where requests are routed by stream: asks the other servers to `hand_over`."""
         self._restore = restore
-        self._first_class_names = dict(enumerate(first_class_names))
+        self._class_lists = list(map(Labels, class_lists))
         self._switching = threading.Lock()
 
     @contextlib.contextmanager
@@ -233,16 +235,20 @@ class DurableRegistry(Registry):
         self, key: StreamKey, parts: Mapping[str, bytes], summary: str | None
     ) -> Journal:
         try:
-            return self._restore(
-                key.name, parts, self._first_class_names | read_class_names(summary)
-            )
+            return self._restore(key.name, parts, self._recall_names(summary))
         except StateError as error:
             raise UnreadableError(f"{error} Delete it to start afresh.") from error
         except LabelError as error:
             raise UnreadableError(
-                f"The stored stream {key.name!r} cannot be used: {error}. Give that name back in "
-                "--labels, or delete the stream."
+                f"The stored stream {key.name!r} cannot be used: {error}. Start with your "
+                "earlier --labels, or delete the stream."
             ) from error
+
+    def _recall_names(self, summary: str | None) -> dict[int, str]:
+        """Older streams store no names with their labels, but a summary shows some."""
+        shown = read_class_names(summary)
+        fitting = (each.names for each in self._class_lists if not each.has_moved(shown))
+        return dict(enumerate(next(fitting, ()))) | shown
 
     def _acquire(self, key: StreamKey) -> None:
         """Waits out the lease of a server that has died, and asks a live one for it if it can."""

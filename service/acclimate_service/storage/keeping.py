@@ -24,7 +24,7 @@ def keep_streams(adapter: Adapter, address: str | None) -> Iterator[Keeper | Non
     encoder, identity = adapter.encoder, write_identity(adapter.encoder)
     with contextlib.closing(open_store(address or str(default_folder(encoder)))) as store:
         check_identity(store, identity)
-        names = recall_class_names(store, adapter.labels.names)
+        names = recall_class_names(store, adapter.labels.names), adapter.labels.names
         adapter.registry = DurableRegistry(adapter.registry, store, adapter.factory.restore, names)
         _restore_shadows(adapter, adapter.registry)
         with contextlib.closing(Keeper(adapter.registry, identity)) as keeper:
