@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 import numpy as np
 import torch
+from filelock import FileLock
 from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -77,11 +78,12 @@ class FeatureCache:
     def outputs(self, images: ImageSet, name: str, *, generic: bool) -> list[Tensor]:
         role = "generic" if generic else "source"
         path = self.folder / f"{role}_{name}_{images.key}.pt"
-        if not path.exists():
-            model = (load_generic if generic else load_source)(self.locate(name))
-            self.folder.mkdir(parents=True, exist_ok=True)
-            torch.save(self._run(model, images), path.with_suffix(".partial"))
-            path.with_suffix(".partial").rename(path)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                model = (load_generic if generic else load_source)(self.locate(name))
+                torch.save(self._run(model, images), path.with_suffix(".partial"))
+                path.with_suffix(".partial").rename(path)
         outputs: list[Tensor] = torch.load(path)
         return outputs
 

@@ -75,7 +75,7 @@ class LearnerRun:
         name = " ".join(map(str, (self.case.name, *settings)))
         path = features.folder.parent / "learners" / f"{name.replace('/', '-')[-200:]}.json"
         if not path.exists():
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(asdict(self._play(features))))
         stored = json.loads(path.read_text())
         for key in ("without", "learned"):

@@ -20,11 +20,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_folders(tmp_path_factory, worker_id):
-    """No test reads or leaves engines or streams in the user's own folders."""
+@pytest.fixture(scope="session")
+def of_all_workers(tmp_path_factory, worker_id):
     own = tmp_path_factory.getbasetemp()
-    of_all_workers = own if worker_id == "master" else own.parent
+    return own if worker_id == "master" else own.parent
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(of_all_workers):
+    """No test reads or leaves engines or streams in the user's own folders."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ACCLIMATE_CACHE", str(of_all_workers / "engines"))
         patch.setenv("ACCLIMATE_STATE", "none")

@@ -114,7 +114,7 @@ def run_line(line, address):
             subprocess.run(["bash", "-c", script], check=True)
         case ["make", *arguments]:
             planned = subprocess.check_output(
-                ["make", "-n", "--no-print-directory", *arguments], cwd=ROOT, text=True
+                ["make", "-n", "--no-print-directory", "ARGS=", *arguments], cwd=ROOT, text=True
             )
             if arguments[0] == "serve":
                 run_line(planned.splitlines()[-1], address)

@@ -32,9 +32,8 @@ def images(tmp_path_factory):
 def adapt(tiny):
     def adapt(folder, out, **schedule):
         models = {
-            "checkpoint": None,
-            "labels": None,
-            "preprocessing": None,
+            **dict.fromkeys(["checkpoint", "checkpoint_key", "labels", "preprocessing"]),
+            **{"outputs": "auto", "bit_depth": None, "bands": None},
             "device": "cpu",
             "precision": "fp32",
         }

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from acclimate import AcclimateError, LabelError, SettingError
+from acclimate.imaging.samples import Decoding
 from acclimate.labels import Labels
 from acclimate_service.replay.corruptions import CORRUPTIONS, corrupt
 from acclimate_service.replay.feedback import Feedback, Labeller
@@ -23,7 +24,7 @@ from tests.helpers import CLASSES, picture, run
 
 def plan(*folders, **options):
     scenario = Scenario(folders=folders, **options)
-    return scenario.plan(scenario.scan(), Labels(CLASSES))
+    return scenario.plan(scenario.scan(), Labels(CLASSES), Decoding())
 
 
 @given(classes=st.lists(st.integers(0, 5), min_size=1), seed=st.integers(0, 9))
@@ -86,7 +87,7 @@ def test_loose_images_beside_class_folders_are_ambiguous(labelled_folder):
 
 def test_scores_follow_from_the_answers(tmp_path):
     items = [
-        Item(tmp_path, domain, c, "none", 0, 0)
+        Item(tmp_path, domain, c, "none", 0, 0, Decoding())
         for domain, c in zip("aabb", (0, 0, 0, 1), strict=True)
     ]
     answers = [Answer("", 0, 0), Answer("", 0, 1), Answer("", 0, 0), Answer("", 0, 1)]

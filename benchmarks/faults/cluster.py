@@ -58,6 +58,8 @@ def running_cluster(
     env |= {"ACCLIMATE_API_KEY": KEY, "PYTHONPATH": str(ROOT)}
     # No usage reports, and a node address on loopback.
     env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    # By default its workers give way to every other process, and starve on a busy machine.
+    env |= {"RAY_worker_niceness": "0"}
     with (
         subprocess.Popen(
             [sys.executable, "-m", __name__, str(port), str(cpus)],
