@@ -1,3 +1,4 @@
+import inspect
 import io
 import subprocess
 import sys
@@ -14,10 +15,33 @@ from tests.every_call import check_against_the_cpu
 from tests.helpers import CLASSES, DEVICES, needs_cuda, picture, pictures, saved
 from tests.toy import clustered
 
+ERRORS = """Acclimate BadImages Feedback Image Label Model Request Setting State TooManyStreams
+    UnknownStream"""
+TYPES = """Adapter AsyncClient ClassScore Client ModelInfo Neighbour Prediction Preprocessing
+    Signals StreamInfo"""
+CALLS = {
+    "predict": "images stream top_k explain",
+    "feedback": "labels stream",
+    "suggest": "count stream",
+    "streams": "search limit",
+    "describe": "stream",
+    "history": "stream",
+    "configure": "stream method learner guard step_images learning_rate shadow",
+    "forget": "stream",
+    "set_shadow": "shadow",
+    "model": "",
+}
 
-def test_public_names_resolve():
-    assert {"Adapter", "Prediction", "Preprocessing", "AcclimateError"} <= set(acclimate.__all__)
-    assert all(getattr(acclimate, name).__name__ == name for name in acclimate.__all__)
+
+def test_the_public_names_and_calls_are_these():
+    names = TYPES.split() + [f"{each}Error" for each in ERRORS.split()]
+    assert sorted(acclimate.__all__) == sorted(names)
+    assert all(getattr(acclimate, name).__name__ == name for name in names)
+    for kind in (acclimate.Adapter, acclimate.Client, acclimate.AsyncClient):
+        found = {
+            name: list(inspect.signature(getattr(kind, name)).parameters)[1:] for name in CALLS
+        }
+        assert found == {name: each.split() for name, each in CALLS.items()}
 
 
 def test_the_library_needs_none_of_the_services_packages(tiny):
