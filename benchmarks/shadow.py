@@ -27,7 +27,8 @@ def _compare(adapter: Adapter, files: Sequence[bytes]) -> Iterator[list[str]]:
     source = adapter.encoder.source
     crops = [source.preprocessing.crop(Image.open(io.BytesIO(f)).convert("RGB")) for f in files]
     normalise = source.preprocessing.normaliser()
-    own = torch.cat([source.network(normalise(crop[None]))[0] for crop in crops]).softmax(1)
+    outputs = torch.cat([source.network(normalise(crop[None]))[0] for crop in crops])
+    own = source.outputs.read_scores(outputs)
     seconds = {"live": 0.0, "shadow": 0.0}
     answers = {mode: list[tuple[int, float]]() for mode in seconds}
     for mode in seconds:

@@ -138,9 +138,10 @@ class Adapter:
         options.check_count("top_k", top_k)
         _check_finite(batch)
         with self._plain_modes(), self.registry.use(self.key(stream), create=True) as opened:
-            if shadow := self._find_shadow(opened.shadow):
-                # It is exact already, unless the stream was in a store or has just been switched.
-                _check_finite(batch := self.encoder.make_exact(batch))
+            shadow = self._find_shadow(opened.shadow)
+            if shadow and not batch.is_exact:
+                # The stream was in a store, or has just been switched.
+                _check_finite(batch := self.encoder.encode_exactly(batch))
             changes = opened.monitor.changes
             answers = opened.answer(batch, explain=explain)
             self.on_drift(opened.monitor.changes - changes)

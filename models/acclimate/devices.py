@@ -18,8 +18,9 @@ logger = logging.getLogger(__name__)
 
 def limit_threads() -> None:
     """torch counts the host's cores, whatever a container's quota is. All our pools follow it."""
-    if not os.environ.get("OMP_NUM_THREADS") and joblib.cpu_count() < torch.get_num_threads():
-        torch.set_num_threads(joblib.cpu_count())
+    allowed = joblib.cpu_count()
+    if not os.environ.get("OMP_NUM_THREADS") and allowed < torch.get_num_threads():
+        torch.set_num_threads(allowed)
 
 
 def choose_device(name: str) -> torch.device:
@@ -109,6 +110,15 @@ _ON_CPU = _FullFp32(_mkldnn.conv, _mkldnn.rnn, _mkldnn.matmul)
 def full_fp32(device: torch.device) -> contextlib.AbstractContextManager[None]:
     """cuDNN rounds to TF32 by default, and a caller may have allowed more such shortcuts."""
     return _ON_CUDA if device.type == "cuda" else _ON_CPU
+
+
+@contextlib.contextmanager
+def compute_in(device: torch.device, *, bf16: bool) -> Iterator[None]:
+    """For a forward pass: in bf16, or else in full fp32."""
+    # Inside a caller's autocast, cached casts would outlive a step that changes the weights.
+    casting = torch.autocast(device.type, torch.bfloat16, bf16, cache_enabled=False)
+    with casting, contextlib.nullcontext() if bf16 else full_fp32(device):
+        yield
 
 
 def trains_in_bf16(device: torch.device, precision: str) -> bool:

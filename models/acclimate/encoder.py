@@ -31,6 +31,10 @@ class Encoded:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def is_exact(self) -> bool:
+        return all(image.is_exact for image in self.images)
+
     def select(self, positions: Sequence[int]) -> Self:
         index = list(positions)
         # A list as an index is uploaded, and the upload waits for the device.
@@ -78,8 +82,6 @@ class Encoder(Runner):
             images,
         )
 
-    def make_exact(self, batch: Encoded) -> Encoded:
-        """With the source's own answers, from fp32 on a full decoding."""
-        if all(image.is_exact for image in batch.images):
-            return batch
+    def encode_exactly(self, batch: Encoded) -> Encoded:
+        """Again, for the source's own answers: from fp32, on a full decoding."""
         return self.encode(list(map(self.prepare_exactly, batch.images)))

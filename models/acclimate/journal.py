@@ -191,11 +191,12 @@ class Journal:
 
     def _follow_names(self, head: dict[str, Any], former_names: Mapping[int, str] | None) -> None:
         """Labels are stored as indices, and the user may since have reordered the names."""
-        stream, stored = self.stream, head.get("label_names", {})
+        stream = self.stream
+        if not (labelled := stream.name_labels()):
+            return
         former = dict(enumerate(stream.class_names) if former_names is None else former_names)
-        former |= {int(at): name for at, name in stored.items()}
-        if labelled := stream.name_labels():
-            stream.move_labels(Labels(stream.class_names).follow(former, labelled))
+        former |= {int(at): name for at, name in head.get("label_names", {}).items()}
+        stream.move_labels(Labels(stream.class_names).follow(former, labelled))
 
     def _restore_methods(self, parts: Mapping[str, bytes], device: torch.device) -> None:
         stream = self.stream

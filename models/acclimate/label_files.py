@@ -33,13 +33,12 @@ _LEAST_DISTINCT = 0.9
 
 def read_names(given: object, classes: int) -> list[str]:
     """From a file's path, a list of names, or a mapping between names and indices."""
-    is_file = isinstance(given, str | os.PathLike)
     try:
         if isinstance(given, str | os.PathLike):
             return _read_file(Path(given).expanduser(), classes)
         return _read_value(given)
     except (OSError, ValueError, TypeError, RecursionError, csv.Error, yaml.YAMLError) as error:
-        where = f"file {given}" if is_file else "given"
+        where = f"file {given}" if isinstance(given, str | os.PathLike) else "given"
         raise ModelError(
             f"Cannot read the labels {where} ({first_line(error)}): give the class names in the "
             "order of the model's outputs, one a line in UTF-8 text, or as a JSON list."

@@ -72,28 +72,22 @@ class Runner:
         """Decodes once, for all the models. Any thread may call this."""
         content = read_content(image)
         picture = decode_image(content, self.decoding, min_side=self._min_side)
-        id_, wanted, own = (
-            identify_image(picture),
-            self._preprocessings,
-            self.models[0].preprocessing,
-        )
-        # A path, where there is one, holds no memory.
-        file = (
-            (image if isinstance(image, str | os.PathLike) else content)
-            if is_reduced(picture)
-            else None
-        )
-        on_device = self.crops_on_device and all(
-            can_crop_on_device(each, picture) for each in wanted
-        )
-        if on_device and not exact:
+        id_, wanted = identify_image(picture), self._preprocessings
+        if exact:
+            crops = {each: each.crop(picture) for each in wanted}
+            if is_reduced(picture):
+                # The id stays that of the reduced picture, so that it is the same in either mode.
+                own = self.models[0].preprocessing
+                crops[own] = own.crop(decode_image(content, self.decoding))
+            return PreparedImage(id_, crops, is_exact=True)
+        original: ImageInput | None = None
+        if is_reduced(picture):
+            # A path, where there is one, holds no memory.
+            original = image if isinstance(image, str | os.PathLike) else content
+        if self.crops_on_device and all(can_crop_on_device(each, picture) for each in wanted):
             pixels = np.asarray(picture)
-            return PreparedImage(id_, {}, pixels, original=file or pixels)
-        crops = {each: each.crop(picture) for each in wanted}
-        if exact and file:
-            # The id stays that of the reduced picture, so that it is the same in either mode.
-            crops[own] = own.crop(decode_image(content, self.decoding))
-        return PreparedImage(id_, crops, is_exact=exact, original=None if exact else file)
+            return PreparedImage(id_, {}, pixels, original=pixels if original is None else original)
+        return PreparedImage(id_, {each: each.crop(picture) for each in wanted}, original=original)
 
     def prepare_exactly(self, image: PreparedImage) -> PreparedImage:
         if image.original is None:

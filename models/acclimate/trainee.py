@@ -1,12 +1,11 @@
 """A copy of the source model that can be trained. The source itself never changes."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 
-from acclimate.devices import full_fp32
+from acclimate.devices import compute_in, full_fp32
 from acclimate.loading import SourceModel
 from acclimate.networks import copy_to_device
 from acclimate.support import check_trainable
@@ -30,14 +29,14 @@ class Trainee:
         for layer in self.batch_norms:
             layer.train(training)
         crops = crops.to(self.device).contiguous(memory_format=torch.channels_last)
-        with self._autocast():
+        with compute_in(self.device, bf16=self._bf16):
             outputs, features = self.network(self._normalise(crops))
         return self.source.outputs.read_logits(outputs.float()), features.float()
 
     def classify(self, features: Tensor) -> Tensor:
         """[batch, width] to logits, through the head alone."""
         outputs = []
-        with self._autocast():
+        with compute_in(self.device, bf16=self._bf16):
             for head in self.network.heads():
                 inputs = features[..., None, None] if isinstance(head, nn.Conv2d) else features
                 outputs.append(head.eval()(inputs).flatten(1))
@@ -63,7 +62,7 @@ class Trainee:
     def descend(self, loss: Tensor, learning_rate: float) -> None:
         self._optimiser.param_groups[0]["lr"] = learning_rate
         try:
-            with self._arithmetic():
+            with nullcontext() if self._bf16 else full_fp32(self.device):
                 loss.backward()
             self._optimiser.step()
         finally:
@@ -77,13 +76,3 @@ class Trainee:
                 found[name] = parameter.detach()
                 found[f"momentum.{name}"] = self._optimiser.state[parameter]["momentum_buffer"]
         return found
-
-    def _arithmetic(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._bf16 else full_fp32(self.device)
-
-    @contextmanager
-    def _autocast(self) -> Iterator[None]:
-        # Inside a caller's autocast, cached casts would outlive the step that changes the weights.
-        casting = torch.autocast(self.device.type, torch.bfloat16, self._bf16, cache_enabled=False)
-        with casting, self._arithmetic():
-            yield

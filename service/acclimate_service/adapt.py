@@ -33,10 +33,8 @@ _OF_THE_SOURCE = ("checkpoint", "checkpoint_key", "labels", "preprocessing", "ou
 
 def adapt(folder: Path, out: Path, schedule: Schedule, models: Mapping[str, Any]) -> None:
     check_new_folder(out)
-    decoding, scanned = (
-        Decoding(models["bit_depth"], models["bands"]),
-        scan_folder(folder, unlabelled=True),
-    )
+    decoding = Decoding(models["bit_depth"], models["bands"])
+    scanned = scan_folder(folder, unlabelled=True)
     paths = scanned.paths
     for path, why in scanned.skipped.items():
         click.echo(f"Skipped {path}: {why}", err=True)

@@ -1,12 +1,11 @@
 """Plain PyTorch: it runs any model on any device, and in fp32 it is the reference."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 
-from acclimate.devices import full_fp32
+from acclimate.devices import compute_in
 from acclimate.engines import Engine, join_passes
 from acclimate.loading import Model
 from acclimate.networks import copy_to_device
@@ -37,7 +36,6 @@ class EagerEngine(Engine):
         return self.forward(crops.to(self.device).contiguous(memory_format=torch.channels_last))
 
     def forward(self, crops: Tensor) -> list[Tensor]:
-        images, bf16 = self._normalise(crops), self.precision == "bf16"
-        casting = torch.autocast(self.device.type, torch.bfloat16, bf16, cache_enabled=False)
-        with casting, nullcontext() if bf16 else full_fp32(self.device):
+        images = self._normalise(crops)
+        with compute_in(self.device, bf16=self.precision == "bf16"):
             return list(self._network(images))

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from acclimate.errors import ImageError
-from acclimate.imaging.samples import Decoding, Samples
+from acclimate.imaging.samples import WHITE_16, Decoding, Samples
 
 MAX_PIXELS = 80_000_000
 # A JPEG can be decoded at a half, a quarter or an eighth of its sides.
@@ -50,7 +50,7 @@ class ImageFile:
         if self.image.mode.startswith("I;16"):
             # Deep grey HEIC, which its decoder has scaled up.
             pixels = np.asarray(self.image)
-            return Samples.interleaved(pixels, self.image, white=2**16 - 1).to_image(decoding)
+            return Samples.interleaved(pixels, self.image, white=WHITE_16).to_image(decoding)
         return self.image
 
 

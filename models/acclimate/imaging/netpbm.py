@@ -4,9 +4,9 @@ import numpy as np
 from PIL import Image
 
 from acclimate.imaging.image_file import ImageFile
-from acclimate.imaging.samples import Decoding, Samples
+from acclimate.imaging.samples import WHITE_16, Decoding, Samples
 
-_MAXVAL_OF_MODE = {"L": 255, "RGB": 255, "I": 2**16 - 1}
+_MAXVAL_OF_MODE = {"L": 255, "RGB": 255, "I": WHITE_16}
 
 
 class NetpbmFile(ImageFile):
@@ -24,6 +24,6 @@ class NetpbmFile(ImageFile):
         else:
             values = np.frombuffer(self.data, dtype.newbyteorder(">"), count, offset)
         # Many writers put 65535 for any 16-bit array.
-        white = maxval if maxval < 2**16 - 1 else None
+        white = maxval if maxval < WHITE_16 else None
         array = values.reshape(image.height, image.width, len(image.getbands()))
         return Samples.interleaved(array, white=white).to_image(decoding)

@@ -14,7 +14,7 @@ from acclimate.imaging.colour import convert_deep_to_srgb
 
 Array = npt.NDArray[Any]
 
-_WHITE_16 = 2**16 - 1
+WHITE_16 = 2**16 - 1
 # Cameras have up to 14 bits, so only a value from here up shows that a file uses all 16.
 _NEEDS_16_BITS = 2**14
 # A cut-out is translucent at its edges. Past this share of the pixels, the band may be a colour.
@@ -98,7 +98,7 @@ class Samples:
         kind, bits = self.colour.dtype.kind, 8 * self.colour.itemsize
         words = f"{bits}-bit {_KINDS.get(kind, 'complex')}"
         is_negative = kind == "i" and (bits == 8 or self.colour.min() < 0)
-        if kind not in "ui" or is_negative or (bits > 16 and self.colour.max() > _WHITE_16):
+        if kind not in "ui" or is_negative or (bits > 16 and self.colour.max() > WHITE_16):
             raise ImageError(
                 f"its pixels are {words} numbers, which have no fixed black and white: "
                 "save it as unsigned 8 or 16 bits"
@@ -116,8 +116,8 @@ class Samples:
                 f"{bit_depth} allows: give their depth in the file (16 if they were scaled up)"
             )
         # Pure black and white are the same at any depth.
-        if is_plain and (self._reaches(_NEEDS_16_BITS) or not (self.colour % _WHITE_16).any()):
-            return _WHITE_16
+        if is_plain and (self._reaches(_NEEDS_16_BITS) or not (self.colour % WHITE_16).any()):
+            return WHITE_16
         raise ImageError(
             f"its {words} values leave the top bits unused, and the file does not say what white "
             "is: give the camera's bit depth, as in --bit-depth 12 (bit_depth=12 in Python)"
@@ -125,7 +125,7 @@ class Samples:
 
     def _reaches(self, level: int) -> bool:
         """Apart from a few hot pixels, and from the largest value, which can mark a bad one."""
-        count = np.count_nonzero((self.colour >= level) & (self.colour != _WHITE_16))
+        count = np.count_nonzero((self.colour >= level) & (self.colour != WHITE_16))
         return bool(count > _HOT_PIXELS * self.colour.size)
 
     def _follow_note(self) -> int | None:
@@ -135,15 +135,15 @@ class Samples:
         white, values = (1 << bits) - 1, self.colour[:: 1 + len(self.colour) // 64].astype(int)
         levels = values >> (16 - bits)
         is_shifted = (values == levels << (16 - bits)).all()
-        if is_shifted or (abs(values - levels * _WHITE_16 / white) < 1.5).all():
+        if is_shifted or (abs(values - levels * WHITE_16 / white) < 1.5).all():
             # A picture that is dark enough could be unscaled all the same.
-            return _WHITE_16 if self.colour.max() > white else None
+            return WHITE_16 if self.colour.max() > white else None
         return None if self._reaches(white + 1) else white
 
     def _scale_alpha(self, alpha: Array, white: int) -> Array:
         # Some tools write 8-bit alpha beside deeper colours, and some 16-bit.
         most = int(alpha.max())
-        scaled = _scale(alpha, 255 if most == 255 else white if most <= white else _WHITE_16)
+        scaled = _scale(alpha, 255 if most == 255 else white if most <= white else WHITE_16)
         if not self.may_be_a_band:
             return scaled
         translucent = ((scaled > 0) & (scaled < 255)).mean()

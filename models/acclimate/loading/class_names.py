@@ -11,8 +11,7 @@ from acclimate.labels import Labels
 def read_timm_labels(config: Mapping[str, Any], classes: int) -> Labels | None:
     names = config.get("label_names")
     if names and len(names) == classes:
-        is_by_index = isinstance(names, Mapping)
-        names = [names[key] for key in sorted(names, key=int)] if is_by_index else names
+        names = _list_by_index(names) if isinstance(names, Mapping) else names
         descriptions = config.get("label_descriptions")
         if isinstance(descriptions, dict):
             return Labels(names, [[descriptions.get(name, name)] for name in names])
@@ -21,7 +20,7 @@ def read_timm_labels(config: Mapping[str, Any], classes: int) -> Labels | None:
 
 
 def read_transformers_labels(id2label: Mapping[Any, str]) -> Labels:
-    return add_aliases([id2label[key] for key in sorted(id2label, key=int)])
+    return add_aliases(_list_by_index(id2label))
 
 
 def add_aliases(names: Sequence[str]) -> Labels:
@@ -34,6 +33,10 @@ def add_aliases(names: Sequence[str]) -> Labels:
         ) > 0.9 * len(names):
             return Labels(names, [[short, *others] for _, short, others in pairs])
     return Labels(names)
+
+
+def _list_by_index(names: Mapping[Any, str]) -> list[str]:
+    return [names[key] for key in sorted(names, key=int)]
 
 
 def _find_imagenet(classes: int) -> Labels | None:

@@ -86,10 +86,8 @@ def load(path: Path) -> Found:
         raise ModelError(f"Cannot load {path} as an ONNX model ({first_line(error)}).") from error
     config = read_config(str(path.absolute().parent))
     try:
-        (preprocessing, stated), labels = (
-            _read_preprocessing(graph, path, config),
-            _read_labels(config),
-        )
+        preprocessing, stated = _read_preprocessing(graph, path, config)
+        labels = _read_labels(config)
     except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise ModelError(
             f"Cannot use the config.json beside {path} ({first_line(error)}): mend or move it."

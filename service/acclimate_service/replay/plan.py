@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from acclimate import ImageError, SettingError
-from acclimate.imaging import decode_image
+from acclimate import SettingError
+from acclimate.imaging import decode_image, encode_image
 from acclimate.imaging.samples import Decoding
 from acclimate.labels import Labels
 from acclimate_service.folders import Folder, scan_folder
@@ -29,10 +29,7 @@ class Item:
 
     def read(self) -> bytes:
         """The file as it is stored, or its corrupted pixels in a lossless format."""
-        try:
-            stored = self.path.read_bytes()
-        except OSError as error:
-            raise ImageError(f"cannot be read ({error.strerror})") from error
+        stored = encode_image(self.path)
         if self.corruption == "none" or self.severity == 0:
             return stored
         picture = decode_image(stored, self.decoding, min_side=2 * LARGEST_SIDE)
