@@ -12,7 +12,7 @@ import torch
 from matplotlib.figure import Figure
 
 from acclimate.options import GENERIC, MODEL
-from acclimate_service.replay.feedback import Feedback
+from acclimate_service.cli.replay.feedback import Feedback
 from benchmarks import streams
 from benchmarks.ablations import ABLATIONS
 from benchmarks.features import FeatureCache, assets_option, cache_option

@@ -15,14 +15,14 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from tqdm import tqdm
 
-from acclimate.devices import choose_device
-from acclimate.encoder import Encoded, join_features
+from acclimate.classifiers import Model, load_generic, load_source
+from acclimate.classifiers.folders import scan_folder
+from acclimate.classifiers.labels import Labels
 from acclimate.engines.choice import choose_engine
+from acclimate.engines.devices import choose_device
+from acclimate.engines.encoder import Encoded, join_features
 from acclimate.imaging import decode_image
-from acclimate.labels import Labels
-from acclimate.loading import Model, load_generic, load_source
-from acclimate_service.folders import scan_folder
-from acclimate_service.replay.corruptions import SEVERITY, corrupt
+from acclimate_service.cli.replay.corruptions import SEVERITY, corrupt
 
 _IMAGES_A_STEP = 64
 _scan_folder = cache(scan_folder)

@@ -19,8 +19,8 @@ import tritonclient.http as triton
 from PIL import Image
 
 from acclimate import Adapter, Client
-from acclimate.loading import onnx_models
-from acclimate_service.folders import scan_folder
+from acclimate.classifiers import onnx_models
+from acclimate.classifiers.folders import scan_folder
 from benchmarks.faults.cluster import KEY, running_cluster
 from benchmarks.harness import RedisServer, Server, as_form, command, serving
 from benchmarks.tables import format_table

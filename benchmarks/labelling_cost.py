@@ -10,9 +10,9 @@ import torch
 from torch.nn.functional import normalize
 
 from acclimate import Adapter, options
-from acclimate.encoder import Encoded
-from acclimate.search import search_torch
-from acclimate.stream import Stream
+from acclimate.bank.search import search_torch
+from acclimate.engines.encoder import Encoded
+from acclimate.streams.stream import Stream
 from benchmarks.features import FeatureCache, assets_option, cache_option
 from benchmarks.streams import BLURRED, NOISY, TRAIN, VAL, Case
 
@@ -20,7 +20,7 @@ _BANKS = 10
 
 
 def vary_endlessly(images: Encoded, batch_size: int) -> Iterator[Encoded]:
-    """Real features with fresh noise, so that no row is a repeat or an echo."""
+    """Real features with fresh noise, so that no row is a repeat or a near-duplicate."""
     generator = torch.Generator().manual_seed(0)
     for start in range(0, 2**31, batch_size):
         picks = torch.randint(len(images), (batch_size,), generator=generator)

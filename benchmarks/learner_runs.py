@@ -7,16 +7,16 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from acclimate.devices import choose_device, has_bf16
-from acclimate.learners import Lesson, find_learner
+from acclimate.bank.search import search_torch
+from acclimate.classifiers import load_source
+from acclimate.engines.devices import choose_device, has_bf16
+from acclimate.learners import Batch, find_learner
+from acclimate.learners.online import LearningSettings
 from acclimate.learners.pseudo_source import POSITIVES
 from acclimate.learners.pstarc import Pstarc, attraction, consistency, dispersion
-from acclimate.learning import LearningSettings
-from acclimate.loading import load_source
+from acclimate.learners.trainer import Trainer
 from acclimate.options import GENERIC, LEARNERS
-from acclimate.search import search_torch
-from acclimate.stream import Stream
-from acclimate.trainee import Trainee
+from acclimate.streams.stream import Stream
 from benchmarks.features import FeatureCache
 from benchmarks.scoring import Score, score
 from benchmarks.streams import Case
@@ -30,10 +30,10 @@ class _Ablated(Pstarc):
     weights = (1, 1, 1)
 
     def measure_loss(
-        self, logits: Tensor, strong: Tensor, features: Tensor, lesson: Lesson
+        self, logits: Tensor, strong: Tensor, features: Tensor, batch: Batch
     ) -> Tensor:
         plain = logits.softmax(1)
-        positives = self.find_positives(plain.detach(), features, lesson)
+        positives = self.find_positives(plain.detach(), features, batch)
         terms = consistency(plain, strong.softmax(1)), attraction(plain, positives)
         return torch.stack([*terms, dispersion(plain)]) @ logits.new_tensor(self.weights)
 
@@ -41,8 +41,8 @@ class _Ablated(Pstarc):
 class Taught(Pstarc):
     """The `consensus` pseudolabels take the place of the pseudo-source neighbours."""
 
-    def find_positives(self, plain: Tensor, features: Tensor, lesson: Lesson) -> Tensor:
-        return POSITIVES * lesson.opinion
+    def find_positives(self, plain: Tensor, features: Tensor, batch: Batch) -> Tensor:
+        return POSITIVES * batch.opinion
 
 
 LEARNERS["taught"] = f"{__name__}:Taught"
@@ -91,7 +91,7 @@ class LearnerRun:
         )
         stream.use_learner(
             LearningSettings(learner=self.learner, guard=self.guard, step_images=self.step_images),
-            lambda name: find_learner(name)(Trainee(source, device, bf16=has_bf16(device))),
+            lambda name: find_learner(name)(Trainer(source, device, bf16=has_bf16(device))),
         )
         without, learned = ({name: list[Tensor]() for name in METHODS} for _ in range(2))
         in_use = 0
@@ -102,8 +102,8 @@ class LearnerRun:
             # Training does not depend on the method, so one run serves them all.
             rows, is_used = stream.bank.find_rows(batch.ids), stream.describe().learner_in_use
             for name in METHODS:
-                without[name].append(stream.find_method(name).label(rows))
-                learned[name].append(stream.find_method(name, learned=is_used).label(rows))
+                without[name].append(stream.find_method(name).predict(rows))
+                learned[name].append(stream.find_method(name, learned=is_used).predict(rows))
             in_use += is_used * len(batch)
 
         def score_all(answers: dict[str, list[Tensor]]) -> dict[str, Score]:

@@ -12,15 +12,15 @@ import click
 import torch
 from torch import Tensor
 
-from acclimate.devices import choose_device, has_bf16
-from acclimate.loading import load_source
+from acclimate.classifiers import load_source
+from acclimate.engines.devices import choose_device, has_bf16
+from acclimate.learners.trainer import Trainer
 from acclimate.offline.collection import Collection
 from acclimate.offline.schedule import RECIPES, VOTING_METHODS, Schedule
 from acclimate.offline.training import Training
 from acclimate.offline.workspace import Workspace
 from acclimate.options import GENERIC
-from acclimate.trainee import Trainee
-from acclimate_service.replay.orders import arrange
+from acclimate_service.cli.replay.orders import arrange
 from benchmarks.features import FeatureCache, assets_option, cache_option
 from benchmarks.scoring import score
 from benchmarks.streams import PAIRS
@@ -47,16 +47,16 @@ def _adapt(features: FeatureCache, pair: int, schedule: Schedule) -> float:
         _split(truth),
     )
     device = choose_device("auto")
-    trainee = Trainee(load_source(features.locate(model)), device, bf16=has_bf16(device))
-    training = Training(trainee, Collection([paths[at] for at in seen], generic[seen]), schedule)
+    trainer = Trainer(load_source(features.locate(model)), device, bf16=has_bf16(device))
+    training = Training(trainer, Collection([paths[at] for at in seen], generic[seen]), schedule)
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(Workspace(Path(folder, "run"), "")) as workspace,
     ):
         training.run(workspace, lambda count: None)
     batches = torch.tensor(unseen).split(16)
-    crops = Collection(paths, generic).read(batches, trainee.source.preprocessing)
-    logits = torch.cat([trainee.run(each)[0] for each in crops]).cpu()
+    crops = Collection(paths, generic).read(batches, trainer.source.preprocessing)
+    logits = torch.cat([trainer.run(each)[0] for each in crops]).cpu()
     return score(logits.softmax(1), truth[unseen]).class_mean
 
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from acclimate.encoder import Encoded
+from acclimate.bank.search import search_torch
+from acclimate.bank.suggestions import suggest_rows
+from acclimate.engines.encoder import Encoded
 from acclimate.options import GENERIC
-from acclimate.search import search_torch
-from acclimate.stream import Stream
-from acclimate.suggestions import suggest_rows
-from acclimate_service.replay.feedback import Feedback, Labeller
-from acclimate_service.replay.report import class_mean
+from acclimate.streams.stream import Stream
+from acclimate_service.cli.replay.feedback import Feedback, Labeller
+from acclimate_service.cli.replay.report import class_mean
 
 _CALIBRATION_BINS = 15
 
@@ -45,7 +45,7 @@ def play(images: Encoded, truth: Tensor, setup: Setup, *, bank_capacity: int, se
         seen = list(zip(batch.ids, truth[positions].tolist(), strict=True))
         if due := labeller.watch(stream.name, seen):
             ids = [stream.bank.ids[row] for row in suggest_rows(stream.bank, due)]
-            stream.bank.pin(labeller.label(ids))
+            stream.bank.set_labels(labeller.label(ids))
     return torch.cat(answers)
 
 

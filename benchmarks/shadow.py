@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from acclimate import Adapter, options
-from acclimate_service.folders import scan_folder
+from acclimate.classifiers.folders import scan_folder
 from benchmarks.tables import format_table
 
 _IMAGES, _PHOTOS, _BATCH_SIZE = 256, 32, 8

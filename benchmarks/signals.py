@@ -14,11 +14,11 @@ import click
 import numpy as np
 import torch
 
-from acclimate.encoder import Encoded
+from acclimate.bank.search import search_torch
+from acclimate.engines.encoder import Encoded
 from acclimate.options import BANK_CAPACITY, GENERIC, MODEL
-from acclimate.search import search_torch
 from acclimate.signals.recent_answers import WINDOW
-from acclimate.stream import Stream
+from acclimate.streams.stream import Stream
 from benchmarks import streams
 from benchmarks.features import FeatureCache, assets_option, cache_option
 from benchmarks.streams import Case

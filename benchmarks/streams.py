@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from acclimate.encoder import Encoded
+from acclimate.engines.encoder import Encoded
 from acclimate.options import BANK_CAPACITY, MODEL
-from acclimate_service.replay.orders import arrange
+from acclimate_service.cli.replay.orders import arrange
 from benchmarks.features import FeatureCache, ImageSet
 
 Part = list[int]

@@ -3,7 +3,7 @@
 import pytest
 
 from acclimate import Adapter, options
-from acclimate.journal import Journal
+from acclimate.streams.journal import Journal
 from tests.helpers import encoded, picture, with_crops
 
 

@@ -16,13 +16,13 @@ from PIL import Image
 from torch import nn
 from torch.nn.functional import normalize
 
-from acclimate.encoder import Encoded
+from acclimate.bank.search import search_torch
+from acclimate.classifiers import load_source
+from acclimate.engines.encoder import Encoded
+from acclimate.imaging.preprocessing import Preprocessing
 from acclimate.learners import find_learner
-from acclimate.loading import load_source
-from acclimate.preprocessing import Preprocessing
-from acclimate.search import search_torch
-from acclimate.stream import Stream
-from acclimate.trainee import Trainee
+from acclimate.learners.trainer import Trainer
+from acclimate.streams.stream import Stream
 from benchmarks.harness import command
 
 CLASSES = ["cat", "Dog", "crème brûlée"]
@@ -131,7 +131,7 @@ _toy_source = load_source(toy_module(), preprocessing=TOY_PREPROCESSING)
 
 
 def create_toy_learner(name):
-    return find_learner(name)(Trainee(_toy_source, torch.device("cpu"), bf16=False))
+    return find_learner(name)(Trainer(_toy_source, torch.device("cpu"), bf16=False))
 
 
 def with_crops(images):

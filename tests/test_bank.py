@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from acclimate import FeedbackError
 from acclimate.bank import Bank
-from acclimate.suggestions import suggest_rows
+from acclimate.bank.suggestions import suggest_rows
 from tests.helpers import answer, encoded, new_stream
 
 
@@ -36,7 +36,7 @@ def test_rows_hold_their_own_image_and_labels_are_never_evicted(batches, capacit
         assert torch.equal(bank.generic_features, stored.generic_features)
         if len(labelled) < capacity // 2:
             labelled.add(batch.ids[0])
-            bank.pin({batch.ids[0]: 0})
+            bank.set_labels({batch.ids[0]: 0})
 
 
 def test_reliable_rows_of_every_class_outlast_ten_banks():
@@ -64,21 +64,21 @@ def test_frames_that_came_first_are_recognised_later():
     stream = new_stream()
     answer(stream, frames_of(encoded(1, seed=1), 300), 10)
     answer(stream, encoded(100), 10)
-    assert stream.bank.is_echo.tolist() == [False] + [True] * 299 + [False] * 100
+    assert stream.bank.is_near_duplicate.tolist() == [False] + [True] * 299 + [False] * 100
 
 
 def test_too_many_labels_are_refused_whole():
     stream, images = new_stream(capacity=20), encoded(20)
     answer(stream, images)
     with pytest.raises(FeedbackError, match="at most 10 labels"):
-        stream.bank.pin(dict.fromkeys(images.ids[:11], 0))
+        stream.bank.set_labels(dict.fromkeys(images.ids[:11], 0))
     assert (stream.bank.label == -1).all()
 
 
 def test_suggestions_cover_the_clusters_that_have_no_label():
     stream, images = new_stream("source"), encoded(300)
     answer(stream, images)
-    stream.bank.pin({images.ids[0]: 0, images.ids[1]: 1})
+    stream.bank.set_labels({images.ids[0]: 0, images.ids[1]: 1})
     assert sorted(row % 5 for row in suggest_rows(stream.bank, 3)) == [2, 3, 4]
 
 

@@ -13,7 +13,7 @@ from torchvision import transforms
 
 import acclimate
 from acclimate import ModelError, Preprocessing
-from acclimate.loading import load_source
+from acclimate.classifiers import load_source
 from benchmarks.harness import serving
 from tests.helpers import CLASSES, picture
 

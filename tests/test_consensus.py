@@ -95,9 +95,9 @@ def test_labels_rename_a_cluster_until_they_are_withdrawn():
     answer(stream, images.select(range(400)), 32)
     later, truth = images.select(range(400, 600)), TRUTH[400:]
     assert accuracy(answer(stream, later), truth) < 0.65
-    stream.bank.pin({images.ids[at]: at % 5 for at in range(20)})
+    stream.bank.set_labels({images.ids[at]: at % 5 for at in range(20)})
     assert accuracy(answer(stream, later), truth) > 0.9
-    stream.bank.pin(dict.fromkeys(images.ids[:20]))
+    stream.bank.set_labels(dict.fromkeys(images.ids[:20]))
     assert accuracy(answer(stream, later), truth) < 0.65
 
 
@@ -105,7 +105,7 @@ def test_one_label_corrects_a_look_alike_in_a_new_stream():
     images, stream = encoded(1), new_stream()
     images.logits[0] = torch.tensor([6.0, 0, 0, 0, 0])
     answer(stream, images)
-    stream.bank.pin({images.ids[0]: 3})
+    stream.bank.set_labels({images.ids[0]: 3})
     twin = replace(images, ids=["twin"], generic_features=normalize(images.generic_features + 0.03))
     assert answer(stream, twin).argmax() == 3
 
@@ -115,5 +115,5 @@ def test_labels_of_one_class_do_not_spread_to_the_others(seen):
     images, stream = encoded(800), new_stream()
     images.logits[:] = 3 * torch.eye(5)[torch.arange(800) % 5]
     answer(stream, images.select(range(0, 5 * seen, 5)), 32)
-    stream.bank.pin(dict.fromkeys(stream.bank.ids[-20:], 0))
+    stream.bank.set_labels(dict.fromkeys(stream.bank.ids[-20:], 0))
     assert answer(stream, images.select(range(796, 800)), 1).argmax(1).tolist() == [1, 2, 3, 4]

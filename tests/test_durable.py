@@ -181,7 +181,7 @@ def test_labels_follow_their_names_when_the_list_is_reordered(durable):
 def test_labels_that_were_stored_without_names_are_never_misread(durable, monkeypatch):
     names = ["giraffe", "horse", "dog"]
     with monkeypatch.context() as patch:
-        patch.setattr("acclimate.stream.Stream.name_labels", lambda stream: {})
+        patch.setattr("acclimate.streams.stream.Stream.name_labels", lambda stream: {})
         patch.setattr("acclimate_service.storage.keeping.recall_class_names", lambda *_: [])
         with durable(labels=names) as first:
             (prediction,) = first.predict(picture())

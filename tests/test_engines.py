@@ -16,13 +16,13 @@ from PIL import Image
 from torch import nn
 
 import acclimate
-from acclimate.device_crops import Canvas
+from acclimate.classifiers import load_generic, load_source
 from acclimate.engines import cache, choice, graphs
 from acclimate.engines.eager import EagerEngine
 from acclimate.engines.int8_convolutions import quantise_convolutions
 from acclimate.imaging import decode_image
-from acclimate.loading import load_generic, load_source
-from acclimate.samples import draw_check_crops
+from acclimate.imaging.device_crops import Canvas
+from acclimate.imaging.synthetic import draw_check_crops
 from tests.helpers import DEVICES, needs_cuda, picture, pictures
 
 CPU = torch.device("cpu")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from acclimate.options import MODEL
-from acclimate_service.replay.feedback import Feedback
+from acclimate_service.cli.replay.feedback import Feedback
 from benchmarks.features import FeatureCache
 from benchmarks.scoring import Setup, play, score
 from benchmarks.streams import CARTOON, FLICKR, MOBILENET, Case, in_turn, mostly, shuffled

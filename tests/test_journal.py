@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acclimate import StateError, options
-from acclimate.journal import Journal
-from acclimate.learning import LearningSettings
+from acclimate.learners.online import LearningSettings
 from acclimate.options import StreamKey
+from acclimate.streams.journal import Journal
 from acclimate_service.storage.opening import open_store
 from tests.helpers import answer, create_toy_learner, encoded, new_stream, with_crops
 
@@ -57,7 +57,7 @@ def test_restarts_change_no_answer(actions):
             journal = restore(parts) if action == "restart" else journal
         for stream in streams:
             if action == "label" and stream.bank:
-                stream.pin({stream.bank.ids[-1]: value})
+                stream.set_labels({stream.bank.ids[-1]: value})
             elif action == "method":
                 stream.use_method(value)
             elif action == "learner":
@@ -113,4 +113,4 @@ def test_the_sample_of_format_1_opens_whole(tmp_path):
     )
     stream.use_learner(replace(stream.settings, learner="none"), create_toy_learner)
     rows = torch.arange(len(stream.bank))
-    assert stream.find_method("consensus").label(rows).argmax(1).tolist() == expected["classes"]
+    assert stream.find_method("consensus").predict(rows).argmax(1).tolist() == expected["classes"]

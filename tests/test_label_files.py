@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from timm.data import ImageNetInfo
 
 from acclimate import ModelError
-from acclimate.label_files import read_names
+from acclimate.classifiers.label_files import read_names
 
 NAMES = ["dog", "sea lion", "no"]
 FILES = [

@@ -9,11 +9,11 @@ from torch.nn.functional import normalize
 
 import acclimate
 from acclimate import options
-from acclimate.augment import Augmentation
-from acclimate.learners import Lesson, pstarc, roid
+from acclimate.classifiers import load_source
+from acclimate.imaging.augment import Augmentation
+from acclimate.learners import Batch, pstarc, roid
 from acclimate.learners.pseudo_source import PseudoSource, generation_loss
-from acclimate.loading import load_source
-from acclimate.trainee import Trainee
+from acclimate.learners.trainer import Trainer
 from tests.helpers import (
     DEVICES,
     TOY_PREPROCESSING,
@@ -32,9 +32,9 @@ def random_probabilities(*shape, seed=0):
     return (2 * torch.randn(shape, generator=torch.Generator().manual_seed(seed))).softmax(-1)
 
 
-def lesson(rate=0.1):
+def batch(rate=0.1):
     crops = torch.stack(with_crops(encoded(16)).crops)
-    return Lesson(crops, random_probabilities(16, 5), torch.Generator().manual_seed(0), rate)
+    return Batch(crops, random_probabilities(16, 5), torch.Generator().manual_seed(0), rate)
 
 
 def test_the_three_losses_are_their_equations():
@@ -83,7 +83,7 @@ def test_positives_are_ranks_two_to_six_of_the_own_class():
 
 def test_a_doubtful_sample_is_its_own_positive():
     p = torch.tensor([[0.96, 0.01, 0.01, 0.01, 0.01], [0.3, 0.2, 0.2, 0.2, 0.1]])
-    sure, doubtful = create_toy_learner("pstarc").find_positives(p, torch.ones(2, 24), lesson())
+    sure, doubtful = create_toy_learner("pstarc").find_positives(p, torch.ones(2, 24), batch())
     assert doubtful.equal(5 * p[1])
     assert (sure.argmax(), float(sure.sum())) == (0, pytest.approx(5, abs=0.01))
     assert not sure.allclose(5 * p[0])
@@ -92,23 +92,23 @@ def test_a_doubtful_sample_is_its_own_positive():
 @torch.no_grad()
 def test_pstarc_trains_the_backbone_alone_and_answers_after_the_step():
     learner = create_toy_learner("pstarc")
-    model = learner.trainee.network.model
+    model = learner.trainer.network.model
     first, head = model[1].weight.clone(), model[4].weight.clone()
-    logits, _ = learner.step(lesson())
+    logits, _ = learner.step(batch())
     assert (model[1].weight.equal(first), model[4].weight.equal(head)) == (False, True)
-    assert logits.equal(learner.infer(lesson().crops)[0])
+    assert logits.equal(learner.infer(batch().crops)[0])
 
 
 @torch.no_grad()
 def test_bn_and_tent_answer_with_the_batch_statistics_and_tent_descends_the_entropy():
     reference = toy_module().train()
     with torch.enable_grad():
-        expected = reference(TOY_PREPROCESSING.normaliser()(lesson().crops))
+        expected = reference(TOY_PREPROCESSING.normaliser()(batch().crops))
         torch.distributions.Categorical(logits=expected).entropy().mean().backward()
     for name in ("bn", "tent"):
         learner = create_toy_learner(name)
-        torch.testing.assert_close(learner.step(lesson())[0], expected)
-    model = learner.trainee.network.model
+        torch.testing.assert_close(learner.step(batch())[0], expected)
+    model = learner.trainer.network.model
     # Nesterov's first step is 1.9 gradients long.
     torch.testing.assert_close(model[2].weight, 1 - 0.1 * 1.9 * reference[2].weight.grad)
     assert model[1].weight.equal(reference[1].weight)
@@ -130,9 +130,9 @@ def test_roid_weighs_and_corrects_as_its_paper_says():
 @torch.no_grad()
 def test_roid_is_pulled_one_per_cent_towards_the_source():
     learner = create_toy_learner("roid")
-    learner.trainee.network.model[2].weight.fill_(2)
-    learner.step(lesson(rate=1e-12))
-    assert learner.trainee.network.model[2].weight.tolist() == pytest.approx([1.99] * 24)
+    learner.trainer.network.model[2].weight.fill_(2)
+    learner.step(batch(rate=1e-12))
+    assert learner.trainer.network.model[2].weight.tolist() == pytest.approx([1.99] * 24)
 
 
 def test_strong_views_follow_the_generator_and_some_are_grey():
@@ -154,13 +154,13 @@ def test_strong_views_follow_the_generator_and_some_are_grey():
 @torch.no_grad()
 def test_the_head_of_any_timm_family_is_found(name):
     source = load_source(timm.create_model(name, num_classes=2))
-    trainee = Trainee(source, CPU, bf16=False)
-    logits, features = trainee.run(
+    trainer = Trainer(source, CPU, bf16=False)
+    logits, features = trainer.run(
         torch.stack(list(map(source.preprocessing.crop, pictures(1, 2))))
     )
-    assert trainee.classify(features).shape == (2, 2)
+    assert trainer.classify(features).shape == (2, 2)
     # A distilled model's two heads each have a token of their own.
-    assert "distilled" in name or trainee.classify(features).allclose(logits, atol=1e-5)
+    assert "distilled" in name or trainer.classify(features).allclose(logits, atol=1e-5)
 
 
 @pytest.mark.parametrize("device", DEVICES)

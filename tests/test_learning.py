@@ -11,7 +11,7 @@ import torch
 import acclimate
 from acclimate import options
 from acclimate.learners import Learner
-from acclimate.learning import LearningSettings
+from acclimate.learners.online import LearningSettings
 from tests.helpers import (
     CLASSES,
     TOY_PREPROCESSING,
@@ -37,12 +37,12 @@ class Scripted(Learner):
     """Its weight counts its steps. `say` turns the true classes of a batch into its answers."""
 
     def __init__(self, say):
-        super().__init__(create_toy_learner("bn").trainee)
+        super().__init__(create_toy_learner("bn").trainer)
         self.weight, self.say = torch.zeros(1), say
 
-    def step(self, lesson):
+    def step(self, batch):
         self.weight += 1
-        return self.infer(lesson.crops)
+        return self.infer(batch.crops)
 
     def infer(self, crops):
         return self.say[0](9 * torch.eye(5)[crops[:, 0, 0, 0].long()]), torch.ones(len(crops), 24)

@@ -8,9 +8,9 @@ from torch import nn
 
 import acclimate
 from acclimate import LabelError, ModelError, Preprocessing, SettingError
-from acclimate.labels import Labels
-from acclimate.loading import load_generic, load_source
-from acclimate.networks import Backbone
+from acclimate.classifiers import load_generic, load_source
+from acclimate.classifiers.labels import Labels
+from acclimate.classifiers.networks import Backbone
 from tests.helpers import CLASSES, picture
 
 

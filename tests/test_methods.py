@@ -120,5 +120,5 @@ def test_a_retry_stores_nothing_and_gets_the_same_answers(method):
 def test_a_labelled_image_is_answered_with_its_label(method):
     stream, images = new_stream(method), encoded(300)
     answer(stream, images)
-    stream.bank.pin({images.ids[0]: 3})
+    stream.bank.set_labels({images.ids[0]: 3})
     assert answer(stream, images.select([0])).tolist() == [[0, 0, 0, 1, 0]]

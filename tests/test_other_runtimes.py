@@ -15,8 +15,8 @@ from torch import nn
 
 import acclimate
 from acclimate import ModelError, Preprocessing, SettingError
-from acclimate.loading import load_source
-from acclimate.loading.onnx_models import onnx, onnxruntime
+from acclimate.classifiers import load_source
+from acclimate.classifiers.onnx_models import onnx, onnxruntime
 from acclimate_service import cli
 from benchmarks.harness import serving
 from tests.helpers import CLASSES, picture, pictures, run, saved
@@ -152,7 +152,7 @@ def test_what_an_onnx_file_cannot_do_is_refused_with_the_reason(onnx_file, tiny,
 
 
 def test_a_missing_extra_is_named(onnx_file, monkeypatch):
-    monkeypatch.delitem(sys.modules, "acclimate.loading.onnx_models")
+    monkeypatch.delitem(sys.modules, "acclimate.classifiers.onnx_models")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(ModelError, match=r"pip install -e '\.\[onnx\]'"):
         load_source(onnx_file)

@@ -7,7 +7,7 @@ from torch import nn
 
 import acclimate
 from acclimate import ModelError, Preprocessing
-from acclimate.loading import load_source
+from acclimate.classifiers import load_source
 from tests.helpers import pictures
 from tests.test_other_runtimes import export
 

@@ -12,12 +12,12 @@ from torch import nn
 
 import acclimate
 from acclimate.learners.bn import Bn
-from acclimate_service import paths
-from acclimate_service.access import Access
 from acclimate_service.app import create_app
 from acclimate_service.errors import InferenceError, OverloadedError
+from acclimate_service.http import paths
+from acclimate_service.http.access import Access
 from acclimate_service.limits import Limits
-from acclimate_service.pipeline import Pipeline
+from acclimate_service.serving.pipeline import Pipeline
 from tests.helpers import picture, pictures, saved
 
 BLACK = picture().point(lambda _: 0)
@@ -191,7 +191,7 @@ def test_a_stream_in_shadow_mode_shares_no_batch_with_a_live_one(pipeline):
 def test_a_stuck_step_holds_up_its_own_stream_alone(pipeline, monkeypatch, caplog):
     gate = Gate()
 
-    def step(learner, lesson):
+    def step(learner, batch):
         gate.pass_through()
         raise RuntimeError("late fault")
 

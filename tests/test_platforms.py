@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 from torch import nn
 
 import acclimate
-from acclimate.devices import choose_device, full_fp32
+from acclimate.engines.devices import choose_device, full_fp32
 from acclimate_service import cli
 from tests.dockerfile import ROOT
 from tests.helpers import DEVICES, TOY_PREPROCESSING, pictures, toy_module

@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from acclimate import AcclimateError, LabelError, SettingError
+from acclimate.classifiers.labels import Labels
 from acclimate.imaging.samples import Decoding
-from acclimate.labels import Labels
-from acclimate_service.replay.corruptions import CORRUPTIONS, corrupt
-from acclimate_service.replay.feedback import Feedback, Labeller
-from acclimate_service.replay.load import Load, Record, Sender
-from acclimate_service.replay.orders import arrange
-from acclimate_service.replay.plan import Item, Scenario
-from acclimate_service.replay.report import Comparison, build_report
-from acclimate_service.replay.target import Answer
+from acclimate_service.cli.replay.corruptions import CORRUPTIONS, corrupt
+from acclimate_service.cli.replay.feedback import Feedback, Labeller
+from acclimate_service.cli.replay.load import Load, Record, Sender
+from acclimate_service.cli.replay.orders import arrange
+from acclimate_service.cli.replay.plan import Item, Scenario
+from acclimate_service.cli.replay.report import Comparison, build_report
+from acclimate_service.cli.replay.target import Answer
 from tests.helpers import CLASSES, picture, run
 
 

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from acclimate.bank.search import choose_search
 from acclimate.options import SEARCHES
-from acclimate.search import choose_search
 from tests.helpers import DEVICES
 
 # faiss's SWIG module warns about its own types as it loads.

@@ -92,9 +92,9 @@ def test_a_label_does_not_flatter_the_accuracy_that_is_measured_on_it():
     stream, images = new_stream(), encoded(200)
     given_ = answer(stream, images).argmax(1).tolist()
     assert stream.describe().measured_accuracy is None
-    stream.pin({images.ids[0]: given_[0], images.ids[1]: (given_[1] + 1) % 5})
+    stream.set_labels({images.ids[0]: given_[0], images.ids[1]: (given_[1] + 1) % 5})
     assert answer(stream, images).argmax(1)[1] != given_[1]
-    stream.pin({images.ids[2]: given_[2], images.ids[3]: given_[3]})
+    stream.set_labels({images.ids[2]: given_[2], images.ids[3]: given_[3]})
     measured = stream.describe().measured_accuracy
     assert (measured.labels, measured.adapted) == (4, 0.75)
 
@@ -103,7 +103,7 @@ def test_an_image_that_is_posted_again_is_scored_by_its_first_answer():
     stream, images, truth = new_stream(), encoded(400), torch.arange(40) % 5
     first = answer(stream, images, batch_size=40).argmax(1)[:40]
     again = answer(stream, images.select(range(40))).argmax(1)
-    stream.pin(dict(zip(images.ids, truth.tolist(), strict=False)))
+    stream.set_labels(dict(zip(images.ids, truth.tolist(), strict=False)))
     first, again = (float((each == truth).float().mean()) for each in (first, again))
     assert stream.describe().measured_accuracy.adapted == pytest.approx(first)
     assert again > first + 0.2

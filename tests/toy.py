@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 from timm.models import save_for_hf
 
-from acclimate.loading.timm_models import read_preprocessing
+from acclimate.classifiers.timm_models import read_preprocessing
 from tests.helpers import CLASSES, picture, saved
 
 # With one patch, the features are a random projection of the whole picture.

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import click
 
+from acclimate.classifiers import load_source
 from acclimate.imaging.samples import Decoding
-from acclimate.loading import load_source
-from acclimate_service.replay.plan import Scenario
+from acclimate_service.cli.replay.plan import Scenario
 from benchmarks.faults import capacity, failover, fuzz, kills, loads
 from benchmarks.faults.cluster import running_cluster
 from benchmarks.features import assets_option

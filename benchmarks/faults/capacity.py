@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import normalize
 
 from acclimate import Adapter
-from acclimate.encoder import Encoded
+from acclimate.engines.encoder import Encoded
 from acclimate_service.storage.keeping import keep_streams
 from benchmarks.harness import RedisServer
 

@@ -16,10 +16,10 @@ from pathlib import Path
 import click
 
 from acclimate import Adapter, options
-from acclimate.devices import choose_device
-from acclimate.journal import Journal
+from acclimate.engines.devices import choose_device
+from acclimate.imaging.synthetic import draw_sample
 from acclimate.options import StreamKey
-from acclimate.samples import draw_sample
+from acclimate.streams.journal import Journal
 from acclimate_service.storage import Write
 from acclimate_service.storage.opening import open_store
 from acclimate_service.storage.summaries import write_summary

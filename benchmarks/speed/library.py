@@ -16,8 +16,8 @@ from torch.nn.functional import normalize
 from torchvision import transforms
 
 from acclimate import Adapter, SettingError, options
-from acclimate.learners import Lesson, pstarc
-from acclimate.search import choose_search
+from acclimate.bank.search import choose_search
+from acclimate.learners import Batch, pstarc
 from benchmarks.harness import command
 
 
@@ -69,8 +69,8 @@ def time_steps(adapter: Adapter, files: Sequence[bytes], images: int) -> tuple[f
     pictures = [Image.open(io.BytesIO(file)).convert("RGB") for file in files[:images]]
     crops = torch.stack(list(map(source.preprocessing.crop, pictures)))
     learner = adapter.factory.create_learner("pstarc")
-    lesson = Lesson(crops.to(device), torch.empty(0), torch.Generator(), learner.learning_rate)
-    ours = time_call(partial(learner.step, lesson), 2)
+    batch = Batch(crops.to(device), torch.empty(0), torch.Generator(), learner.learning_rate)
+    ours = time_call(partial(learner.step, batch), 2)
 
     network = copy.deepcopy(source.network).to(device)
     optimiser = torch.optim.SGD(network.parameters(), 5e-4, momentum=0.9, nesterov=True)
@@ -92,7 +92,7 @@ def time_steps(adapter: Adapter, files: Sequence[bytes], images: int) -> tuple[f
         strong = to_input(torch.stack(list(map(strong_view, pictures)))).to(device)
         with torch.enable_grad():
             logits, features = network.train()(plain)
-            learner.measure_loss(logits, network(strong)[0], features.detach(), lesson).backward()
+            learner.measure_loss(logits, network(strong)[0], features.detach(), batch).backward()
         optimiser.step()
         optimiser.zero_grad()
         network.eval()(plain)

@@ -8,8 +8,8 @@ from ray.serve.config import RequestRouterConfig
 
 from acclimate import SettingError
 from acclimate.options import check_choice
-from acclimate_service.access import Access
 from acclimate_service.cli import read_environment
+from acclimate_service.http.access import Access
 from deploy.ray_serve.gateway import Gateway
 from deploy.ray_serve.replica import Replica
 
@@ -27,7 +27,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
         sizes = {name: float(value) for name, value in {**_DEFAULTS, **arguments}.items()}
     except ValueError as error:
         raise SettingError(f"Each of {', '.join(_DEFAULTS)} must be a number.") from error
-    # Found here, a wrong setting is one line. In a replica, it would be many failed starts.
+    # LoadedModel here, a wrong setting is one line. In a replica, it would be many failed starts.
     server = read_environment().server
     Access.decide(server, loopback_only=False)
     if "://" not in (server.state or ""):

@@ -18,12 +18,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from acclimate import AcclimateError, options
-from acclimate_service import paths
-from acclimate_service.access import Access, CheckAccess
-from acclimate_service.body_limit import LimitBody
 from acclimate_service.cli import read_environment
 from acclimate_service.errors import refuse
-from acclimate_service.open_inference.messages import InferRequest
+from acclimate_service.http import paths
+from acclimate_service.http.access import Access, CheckAccess
+from acclimate_service.http.body_limit import LimitBody
+from acclimate_service.http.open_inference.messages import InferRequest
 from deploy.ray_serve.messages import Call, Reply
 
 # Few, in case it is the request that kills replicas.

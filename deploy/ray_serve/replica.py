@@ -8,9 +8,9 @@ from ray.serve.exceptions import DeploymentUnavailableError
 
 from acclimate import StateError
 from acclimate.options import StreamKey
-from acclimate_service.access import Access
 from acclimate_service.cli import read_environment
-from acclimate_service.logs import log_as_json
+from acclimate_service.http.access import Access
+from acclimate_service.telemetry.logs import log_as_json
 from deploy.ray_serve.messages import Call, Reply
 
 

@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from acclimate.descriptions import ModelInfo, Signals, StreamInfo
 from acclimate.errors import (
     AcclimateError,
     BadImagesError,
@@ -17,12 +16,12 @@ from acclimate.errors import (
     TooManyStreamsError,
     UnknownStreamError,
 )
-from acclimate.predictions import ClassScore, Neighbour, Prediction
+from acclimate.types import ClassScore, ModelInfo, Neighbour, Prediction, Signals, StreamInfo
 
 if TYPE_CHECKING:
     from acclimate.adapter import Adapter
     from acclimate.client import AsyncClient, Client
-    from acclimate.preprocessing import Preprocessing
+    from acclimate.imaging.preprocessing import Preprocessing
 
 __all__ = [
     "AcclimateError",
@@ -53,7 +52,7 @@ _SLOW_TO_IMPORT = {
     "Adapter": "adapter",
     "AsyncClient": "client",
     "Client": "client",
-    "Preprocessing": "preprocessing",
+    "Preprocessing": "imaging.preprocessing",
 }
 
 

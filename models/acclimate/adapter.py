@@ -16,27 +16,26 @@ from PIL import Image
 from torch import nn
 
 from acclimate import options
-from acclimate.answers import build_predictions
-from acclimate.descriptions import MapPoint, ModelInfo, Moment, StoredImage, StreamInfo
-from acclimate.devices import choose_device, limit_threads, plain_modes
-from acclimate.encoder import Encoded, Encoder
+from acclimate.bank.search import choose_search
+from acclimate.bank.suggestions import suggest_rows
+from acclimate.classifiers import GivenLabels, PathLike, load_generics, load_source
+from acclimate.classifiers.export import export_model
+from acclimate.classifiers.loaded import GivenPreprocessing
+from acclimate.classifiers.support import check_method
+from acclimate.engines.devices import choose_device, limit_threads, plain_modes
+from acclimate.engines.encoder import Encoded, Encoder
+from acclimate.engines.runner import PreparedImage, check_prepared
 from acclimate.errors import ModelError, SettingError
-from acclimate.export import export_model
 from acclimate.imaging import ImageInput, as_batch
 from acclimate.imaging.samples import Decoding
-from acclimate.learning import LearningSettings
-from acclimate.loading import GivenLabels, PathLike, load_generics, load_source
-from acclimate.loading.found import GivenPreprocessing
+from acclimate.imaging.synthetic import draw_sample
+from acclimate.learners.online import LearningSettings
 from acclimate.options import StreamKey
-from acclimate.predictions import Prediction
-from acclimate.registry import Registry
-from acclimate.runner import PreparedImage, check_prepared
-from acclimate.samples import draw_sample
-from acclimate.search import choose_search
 from acclimate.signals import bank_map
-from acclimate.stream_factory import StreamFactory
-from acclimate.suggestions import suggest_rows
-from acclimate.support import check_method
+from acclimate.streams.answers import build_predictions
+from acclimate.streams.factory import StreamFactory
+from acclimate.streams.pool import Registry
+from acclimate.types import MapPoint, ModelInfo, Moment, Prediction, StoredImage, StreamInfo
 
 
 class Adapter:
@@ -154,13 +153,13 @@ class Adapter:
     def feedback(
         self, labels: Mapping[str, str | int | None], *, stream: str = options.STREAM
     ) -> StreamInfo:
-        """Pins true labels, by prediction id: all of them, or none. None withdraws a label."""
+        """Sets true labels, by prediction id: all of them, or none. None withdraws a label."""
         classes = {
             id_: None if label is None else self.labels.index(label)
             for id_, label in labels.items()
         }
         with self._plain_modes(), self.registry.change(self.key(stream)) as opened:
-            opened.pin(classes)
+            opened.set_labels(classes)
         return self.resolve_shadow(opened.describe())
 
     def suggest(
@@ -296,7 +295,7 @@ class Adapter:
                 raise SettingError(
                     f"The stream {stream!r} has no learner: set one, such as pstarc."
                 )
-            export_model(self.encoder.source, opened.learning.learner.trainee.network, Path(folder))
+            export_model(self.encoder.source, opened.learning.learner.trainer.network, Path(folder))
 
     def forget(self, stream: str = options.STREAM) -> None:
         with self._plain_modes():

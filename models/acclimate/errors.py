@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from acclimate.predictions import Prediction
+from acclimate.types import Prediction
 
 
 class AcclimateError(Exception):

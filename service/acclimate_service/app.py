@@ -6,15 +6,15 @@ from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 from starlette.staticfiles import StaticFiles
 
-from acclimate_service import paths
-from acclimate_service.access import Access, CheckAccess
-from acclimate_service.body_limit import LimitBody
-from acclimate_service.error_handlers import install_error_handlers
+from acclimate_service.http import paths
+from acclimate_service.http.access import Access, CheckAccess
+from acclimate_service.http.body_limit import LimitBody
+from acclimate_service.http.open_inference import routes as open_inference
+from acclimate_service.http.refusals import install_error_handlers
+from acclimate_service.http.request_log import LogRequests
+from acclimate_service.http.routes import monitoring, page, predict, streams
 from acclimate_service.limits import Limits
-from acclimate_service.open_inference import routes as open_inference
-from acclimate_service.pipeline import Pipeline
-from acclimate_service.request_log import LogRequests
-from acclimate_service.routes import monitoring, page, predict, streams
+from acclimate_service.serving.pipeline import Pipeline
 
 
 def create_app(pipeline: Pipeline, access: Access, limits: Limits) -> FastAPI:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from fastapi import FastAPI
 
 from acclimate import Adapter
-from acclimate_service.access import Access
 from acclimate_service.app import create_app
-from acclimate_service.pipeline import Pipeline
+from acclimate_service.http.access import Access
+from acclimate_service.serving.pipeline import Pipeline
 from acclimate_service.settings import Settings
-from acclimate_service.storage.keeper import Keeper
 from acclimate_service.storage.keeping import keep_streams
+from acclimate_service.storage.writer import Keeper
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from acclimate.errors import (
     TooManyStreamsError,
     UnknownStreamError,
 )
+from acclimate_service.http.paths import is_open_inference
 from acclimate_service.limits import RETRY_AFTER_SECONDS
-from acclimate_service.paths import is_open_inference
 
 
 class BadRequestError(AcclimateError):

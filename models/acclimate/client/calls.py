@@ -10,10 +10,9 @@ import httpx
 
 from acclimate import options
 from acclimate.client.exchange import Flow, exchange, parse
-from acclimate.descriptions import ModelInfo, Moment, StreamInfo
 from acclimate.errors import BadImagesError, ImageError, RequestError, SettingError
 from acclimate.imaging import ImageInput, as_batch, encode_image
-from acclimate.predictions import Prediction
+from acclimate.types import ModelInfo, Moment, Prediction, StreamInfo
 
 _BYTES_A_REQUEST = 32 << 20
 
@@ -71,7 +70,7 @@ class Calls:
     def feedback(
         self, labels: Mapping[str, str | int | None], *, stream: str = options.STREAM
     ) -> Flow[StreamInfo]:
-        """Pins true labels, by prediction id: all of them, or none. None withdraws a label."""
+        """Sets true labels, by prediction id: all of them, or none. None withdraws a label."""
         # An index may be one of numpy's integers, which JSON does not take.
         plain = [each if isinstance(each, str | None) else index(each) for each in labels.values()]
         body = {"labels": [{"id": i, "label": each} for i, each in zip(labels, plain, strict=True)]}

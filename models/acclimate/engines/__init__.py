@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from acclimate.loading import Model
+from acclimate.classifiers import Model
 
 OWN_PRECISION = "its own precision"
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from acclimate.devices import describe_hardware
-from acclimate.loading import Model
+from acclimate.classifiers import Model
+from acclimate.engines.devices import describe_hardware
 
 logger = logging.getLogger(__name__)
 

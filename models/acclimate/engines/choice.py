@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from acclimate.devices import has_bf16
+from acclimate.classifiers import Model, SourceModel
 from acclimate.engines import Engine
 from acclimate.engines.cache import find_cached
+from acclimate.engines.devices import has_bf16
 from acclimate.engines.eager import EagerEngine
 from acclimate.errors import SettingError, first_line
-from acclimate.loading import Model, SourceModel
-from acclimate.samples import draw_check_crops
+from acclimate.imaging.synthetic import draw_check_crops
 
 logger = logging.getLogger(__name__)
 

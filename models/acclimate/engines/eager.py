@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from acclimate.devices import compute_in
+from acclimate.classifiers import Model
+from acclimate.classifiers.networks import copy_to_device
 from acclimate.engines import Engine, join_passes
-from acclimate.loading import Model
-from acclimate.networks import copy_to_device
+from acclimate.engines.devices import compute_in
 
 # A CPU is fastest while a pass's activations fit its cache; a GPU wants all it can get.
 _IMAGES_A_PASS = {"cpu": 8, "cuda": 256}

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from acclimate.classifiers import Model
 from acclimate.engines.eager import EagerEngine
-from acclimate.loading import Model
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256)
 

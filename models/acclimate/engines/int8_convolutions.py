@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d
 
-from acclimate.loading import Model
-from acclimate.samples import draw_calibration_crops
+from acclimate.classifiers import Model
+from acclimate.imaging.synthetic import draw_calibration_crops
 
 # Of a convolution's output, in pixels of the image. On finer maps, pale or blurred detail is under
 # one level of int8. On coarser ones, real objects go far past any peak of a made-up picture.

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.jit._trace import TracerWarning
 
+from acclimate.classifiers import Model, SourceModel
 from acclimate.engines import Engine, join_passes
 from acclimate.engines.cache import find_cached
 from acclimate.engines.cores import divide_cores, share_workers
 from acclimate.engines.int8_convolutions import quantise_convolutions
-from acclimate.loading import Model, SourceModel
-from acclimate.samples import draw_calibration_crops
+from acclimate.imaging.synthetic import draw_calibration_crops
 
 # OpenVINO and NNCF report their use through this module, and send nothing without it.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]

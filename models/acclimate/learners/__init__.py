@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from acclimate.learners.trainer import Trainer
 from acclimate.options import LEARNERS
-from acclimate.trainee import Trainee
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Batch:
     """What one step learns from."""
 
     crops: Tensor
@@ -31,20 +31,20 @@ class Learner(ABC):
     learning_rate = 0.0
     """Unless the stream's settings give another."""
 
-    def __init__(self, trainee: Trainee) -> None:
-        self.trainee = trainee
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
 
     @abstractmethod
-    def step(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
-        """Learns, and returns the lesson's logits and features as the paper would answer them."""
+    def step(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Learns, and returns the batch's logits and features as the paper would answer them."""
 
     def infer(self, crops: Tensor) -> tuple[Tensor, Tensor]:
         """Answers images that are in no step."""
-        return self.trainee.run(crops)
+        return self.trainer.run(crops)
 
     def tensors(self) -> dict[str, Tensor]:
         """The whole state, by name. Writing to these changes the learner."""
-        return self.trainee.tensors()
+        return self.trainer.tensors()
 
 
 def find_learner(name: str) -> type[Learner]:

@@ -3,17 +3,17 @@
 from torch import Tensor
 
 from acclimate.errors import SettingError
-from acclimate.learners import Learner, Lesson
-from acclimate.trainee import Trainee
+from acclimate.learners import Batch, Learner
+from acclimate.learners.trainer import Trainer
 
 
 class Bn(Learner):
-    def __init__(self, trainee: Trainee) -> None:
-        super().__init__(trainee)
-        if not trainee.batch_norms:
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        if not trainer.batch_norms:
             raise SettingError("The model has no BatchNorm layer for `bn` to adapt: try `tent`.")
         # Images between two steps are normalised as the last step's batch was.
-        trainee.set_statistics_momentum(1)
+        trainer.set_statistics_momentum(1)
 
-    def step(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
-        return self.trainee.run(lesson.crops, training=True)
+    def step(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self.trainer.run(batch.crops, training=True)

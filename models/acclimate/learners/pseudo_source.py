@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
-from acclimate.losses import diversity_loss, entropy
+from acclimate.learners.losses import diversity_loss, entropy
 
 FEATURES_A_CLASS = 20
 POSITIVES = 5

@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from acclimate.augment import Augmentation
-from acclimate.learners import Learner, Lesson
+from acclimate.imaging.augment import Augmentation
+from acclimate.learners import Batch, Learner
+from acclimate.learners.losses import entropy
 from acclimate.learners.pseudo_source import POSITIVES, PseudoSource
-from acclimate.losses import entropy
-from acclimate.trainee import Trainee
+from acclimate.learners.trainer import Trainer
 
 _augment = Augmentation()
 # It follows from the frozen head alone, so a model's streams share one.
@@ -34,37 +34,37 @@ def dispersion(plain: Tensor) -> Tensor:
 class Pstarc(Learner):
     learning_rate = 5e-4
 
-    def __init__(self, trainee: Trainee) -> None:
-        super().__init__(trainee)
-        head = {parameter for layer in trainee.network.heads() for parameter in layer.parameters()}
-        backbone = [each for each in trainee.network.parameters() if each not in head]
-        trainee.create_optimiser(backbone)
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        head = {parameter for layer in trainer.network.heads() for parameter in layer.parameters()}
+        backbone = [each for each in trainer.network.parameters() if each not in head]
+        trainer.create_optimiser(backbone)
 
-    def step(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
+    def step(self, batch: Batch) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
-            logits, features = self.trainee.run(lesson.crops, training=True)
-            strong, _ = self.trainee.run(_augment(lesson.crops, lesson.generator), training=True)
-            self.trainee.descend(
-                self.measure_loss(logits, strong, features.detach(), lesson), lesson.learning_rate
+            logits, features = self.trainer.run(batch.crops, training=True)
+            strong, _ = self.trainer.run(_augment(batch.crops, batch.generator), training=True)
+            self.trainer.descend(
+                self.measure_loss(logits, strong, features.detach(), batch), batch.learning_rate
             )
-        return self.infer(lesson.crops)
+        return self.infer(batch.crops)
 
     def measure_loss(
-        self, logits: Tensor, strong: Tensor, features: Tensor, lesson: Lesson
+        self, logits: Tensor, strong: Tensor, features: Tensor, batch: Batch
     ) -> Tensor:
         plain = logits.softmax(1)
-        positives = self.find_positives(plain.detach(), features, lesson)
+        positives = self.find_positives(plain.detach(), features, batch)
         return (
             consistency(plain, strong.softmax(1)) + attraction(plain, positives) + dispersion(plain)
         )
 
     @torch.no_grad()
-    def find_positives(self, plain: Tensor, features: Tensor, lesson: Lesson) -> Tensor:
+    def find_positives(self, plain: Tensor, features: Tensor, batch: Batch) -> Tensor:
         """A confident sample takes its pseudo-source neighbours; any other, its own prediction."""
-        source = self.trainee.source.network
+        source = self.trainer.source.network
         if source not in _pseudo_sources:
             _pseudo_sources[source] = PseudoSource.generate(
-                self.trainee.classify, features.shape[1], plain.shape[1], plain.device
+                self.trainer.classify, features.shape[1], plain.shape[1], plain.device
             )
         found = _pseudo_sources[source].find_positives(features, plain.argmax(1))
         doubt = entropy(plain)

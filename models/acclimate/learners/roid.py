@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from acclimate.augment import Augmentation
-from acclimate.learners import Lesson
+from acclimate.imaging.augment import Augmentation
+from acclimate.learners import Batch
+from acclimate.learners.losses import entropy
 from acclimate.learners.tent import Tent
-from acclimate.losses import entropy
-from acclimate.trainee import Trainee
+from acclimate.learners.trainer import Trainer
 
 _TEMPERATURE = 1 / 3
 _TENDENCY_MOMENTUM = 0.9
@@ -19,16 +19,16 @@ _augment = Augmentation(smallest_area=0.8, jitter=0.3, hue=0.06, grey_share=0, b
 
 
 class Roid(Tent):
-    def __init__(self, trainee: Trainee) -> None:
-        super().__init__(trainee)
-        classes = len(trainee.source.labels)
-        self._tendency = torch.full([classes], 1 / classes, device=trainee.device)
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        classes = len(trainer.source.labels)
+        self._tendency = torch.full([classes], 1 / classes, device=trainer.device)
         self._at_source = [parameter.detach().clone() for parameter in self.parameters]
 
-    def step(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
+    def step(self, batch: Batch) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
-            logits, features = self.trainee.run(lesson.crops, training=True)
-            self.trainee.descend(self._measure_loss(logits, lesson), lesson.learning_rate)
+            logits, features = self.trainer.run(batch.crops, training=True)
+            self.trainer.descend(self._measure_loss(logits, batch), batch.learning_rate)
         for parameter, at_source in zip(self.parameters, self._at_source, strict=True):
             parameter.lerp_(at_source, _PULL_TO_SOURCE)
         self._tendency.lerp_(logits.softmax(1).mean(0), 1 - _TENDENCY_MOMENTUM)
@@ -37,15 +37,15 @@ class Roid(Tent):
     def tensors(self) -> dict[str, Tensor]:
         return super().tensors() | {"tendency": self._tendency}
 
-    def _measure_loss(self, logits: Tensor, lesson: Lesson) -> Tensor:
+    def _measure_loss(self, logits: Tensor, batch: Batch) -> Tensor:
         weights = weigh_samples(logits.detach().softmax(1), self._tendency)
         loss = weights @ soft_likelihood_ratio(logits.softmax(1))
         if (kept := weights > 0).sum() > 1:
-            views = _augment(lesson.crops[kept], lesson.generator)
+            views = _augment(batch.crops[kept], batch.generator)
             # The views must not replace the statistics of the real images.
-            self.trainee.set_statistics_momentum(0)
-            other, _ = self.trainee.run(views, training=True)
-            self.trainee.set_statistics_momentum(1)
+            self.trainer.set_statistics_momentum(0)
+            other, _ = self.trainer.run(views, training=True)
+            self.trainer.set_statistics_momentum(1)
             loss = loss + weights[kept] @ symmetric_cross_entropy(logits[kept], other)
         return loss / len(logits)
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from acclimate.bank import Bank
+from acclimate.bank.search import Search
 from acclimate.options import METHODS, check_choice
-from acclimate.search import Search
 
 
 class Method(ABC):
@@ -19,7 +19,7 @@ class Method(ABC):
         self.search = search
 
     @abstractmethod
-    def label(self, rows: Tensor) -> Tensor:
+    def predict(self, rows: Tensor) -> Tensor:
         """The bank rows of one batch, [batch], to class probabilities, [batch, classes]."""
 
     @abstractmethod

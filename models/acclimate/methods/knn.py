@@ -8,7 +8,7 @@ VOTERS = 10
 
 
 class Knn(Method):
-    def label(self, rows: Tensor) -> Tensor:
+    def predict(self, rows: Tensor) -> Tensor:
         return self.bank.apply_labels(rows, self.bank.votes(self.find_voters(rows)).mean(1))
 
     def explain(self, rows: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ _SETTLED = 1e-6
 
 
 class Lame(Method):
-    def label(self, rows: Tensor) -> Tensor:
+    def predict(self, rows: Tensor) -> Tensor:
         own, links = self.bank.logits[rows], self._link(rows)
         answers = own.softmax(1)
         for _ in range(_MOST_STEPS):

@@ -6,7 +6,7 @@ from acclimate.methods import Method
 
 
 class Source(Method):
-    def label(self, rows: Tensor) -> Tensor:
+    def predict(self, rows: Tensor) -> Tensor:
         return self.bank.logits[rows].softmax(1)
 
     def explain(self, rows: Tensor) -> Tensor:

@@ -10,13 +10,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from acclimate.encoder import join_features
+from acclimate.engines.encoder import join_features
+from acclimate.engines.runner import PreparedImage, Runner
 from acclimate.errors import ImageError
 from acclimate.imaging import decode_image
+from acclimate.imaging.preprocessing import Preprocessing
 from acclimate.imaging.samples import Decoding
 from acclimate.offline.workspace import Workspace
-from acclimate.preprocessing import Preprocessing
-from acclimate.runner import PreparedImage, Runner
 
 _FILES_A_PART = 256
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
-from acclimate.augment import Augmentation
-from acclimate.losses import diversity_loss, entropy
-from acclimate.trainee import Trainee
+from acclimate.imaging.augment import Augmentation
+from acclimate.learners.losses import diversity_loss, entropy
+from acclimate.learners.trainer import Trainer
 
 _augment = Augmentation()
 
@@ -22,18 +22,18 @@ _EPOCHS_REMEMBERED = 5
 class Base:
     """Cross-entropy of the strong view on the pseudolabels."""
 
-    def __init__(self, trainee: Trainee, image_count: int) -> None:
-        self.trainee = trainee
+    def __init__(self, trainer: Trainer, image_count: int) -> None:
+        self.trainer = trainer
 
     def measure_loss(
         self, images: Tensor, crops: Tensor, votes: Tensor, generator: torch.Generator
     ) -> Tensor:
         """`images` are positions in the collection, and `votes` their [batch, classes]."""
-        logits, _ = self.trainee.run(_augment(crops, generator), training=True)
+        logits, _ = self.trainer.run(_augment(crops, generator), training=True)
         return cross_entropy(logits, votes.argmax(1))
 
     def tensors(self) -> dict[str, Tensor]:
-        return self.trainee.tensors()
+        return self.trainer.tensors()
 
 
 class Guided(Base):
@@ -41,18 +41,18 @@ class Guided(Base):
     Unsupervised Domain Adaptation", CVPR 2023.
     """
 
-    def __init__(self, trainee: Trainee, image_count: int) -> None:
-        super().__init__(trainee, image_count)
-        self._key_model = copy.deepcopy(trainee)
-        device, slots = trainee.device, min(_KEYS, image_count)
-        self._keys = torch.zeros(slots, trainee.source.width, device=device)
+    def __init__(self, trainer: Trainer, image_count: int) -> None:
+        super().__init__(trainer, image_count)
+        self._key_model = copy.deepcopy(trainer)
+        device, slots = trainer.device, min(_KEYS, image_count)
+        self._keys = torch.zeros(slots, trainer.source.width, device=device)
         self._key_images = torch.full([slots], -1, device=device)
         self._history = torch.full([image_count, _EPOCHS_REMEMBERED], -1, device=device)
 
     def measure_loss(
         self, images: Tensor, crops: Tensor, votes: Tensor, generator: torch.Generator
     ) -> Tensor:
-        logits, queries = self.trainee.run(_augment(crops, generator), training=True)
+        logits, queries = self.trainer.run(_augment(crops, generator), training=True)
         keys = self._encode_keys(_augment(crops, generator))
         self._history[images] = torch.cat([votes.argmax(1)[:, None], self._history[images, :-1]], 1)
         excluded = shared_a_label(self._history[images], self._history[self._key_images])
@@ -74,7 +74,7 @@ class Guided(Base):
 
     @torch.no_grad()
     def _encode_keys(self, views: Tensor) -> Tensor:
-        networks = self._key_model.network, self.trainee.network
+        networks = self._key_model.network, self.trainer.network
         for slow, fast in zip(*(each.parameters() for each in networks), strict=True):
             slow.lerp_(fast, 1 - _KEY_MOMENTUM)
         return normalize(self._key_model.run(views, training=True)[1])

@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from acclimate.bank import Bank
-from acclimate.encoder import Encoded
+from acclimate.bank.search import search_torch
+from acclimate.engines.encoder import Encoded
 from acclimate.errors import ModelError
+from acclimate.learners.trainer import Trainer
 from acclimate.methods import create_method
 from acclimate.offline.collection import Collection
 from acclimate.offline.recipes import Base
 from acclimate.offline.schedule import RECIPES, Schedule
 from acclimate.offline.workspace import Workspace
-from acclimate.search import search_torch
-from acclimate.trainee import Trainee
 
 # The size of the authors' bank. A larger collection is shuffled into rounds of at most this.
 _LARGEST_ROUND = 16_384
@@ -33,20 +33,20 @@ def vote(images: Encoded, method: str) -> Tensor:
     parts = torch.arange(len(images)).split(min(_ROWS_A_VOTE, bank.largest_batch))
     rows = [bank.add(images.select(part.tolist())) for part in parts]
     voter = create_method(method, bank, search_torch)
-    return torch.cat([voter.label(part) for part in rows])
+    return torch.cat([voter.predict(part) for part in rows])
 
 
 class Training:
-    def __init__(self, trainee: Trainee, collection: Collection, schedule: Schedule) -> None:
-        self._trainee = trainee
+    def __init__(self, trainer: Trainer, collection: Collection, schedule: Schedule) -> None:
+        self._trainer = trainer
         self._collection = collection
         self._schedule = schedule
         self._recipe: Base = pkgutil.resolve_name(RECIPES[schedule.recipe])(
-            trainee, len(collection)
+            trainer, len(collection)
         )
         # BatchNorm makes a layer blind to the scale of its weights, and so allows far larger steps.
-        self._learning_rate = schedule.learning_rate or (0.05 if trainee.batch_norms else 0.002)
-        trainee.create_optimiser(list(trainee.network.parameters()), weight_decay=5e-4)
+        self._learning_rate = schedule.learning_rate or (0.05 if trainer.batch_norms else 0.002)
+        trainer.create_optimiser(list(trainer.network.parameters()), weight_decay=5e-4)
         self._rounds_an_epoch = math.ceil(len(collection) / _LARGEST_ROUND)
         self._rounds = schedule.epochs * self._rounds_an_epoch
 
@@ -72,12 +72,12 @@ class Training:
         return shuffled.tensor_split(self._rounds_an_epoch)[part]
 
     def _train_round(self, number: int, progress: Callable[[int], object]) -> None:
-        images, device = self._choose_images(number), self._trainee.device
+        images, device = self._choose_images(number), self._trainer.device
         votes = vote(self._refresh(images, adapted=number > 0), self._schedule.method)
         generator = torch.Generator().manual_seed(hash((self._schedule.seed, number, 1)))
         batches = self._split(torch.arange(len(images)))
         crops = self._collection.read(
-            (images[batch] for batch in batches), self._trainee.source.preprocessing
+            (images[batch] for batch in batches), self._trainer.source.preprocessing
         )
         for step, (batch, pixels) in enumerate(zip(batches, crops, strict=True)):
             share_done = (number + step / len(batches)) / self._rounds
@@ -86,7 +86,7 @@ class Training:
                 loss = self._recipe.measure_loss(
                     images[batch].to(device), pixels.to(device), votes[batch], generator
                 )
-                self._trainee.descend(loss, rate)
+                self._trainer.descend(loss, rate)
             progress(len(batch))
 
     def _refresh(self, images: Tensor, *, adapted: bool) -> Encoded:
@@ -96,10 +96,10 @@ class Training:
         batches = self._split(images)
         outputs = []
         for count, crops in enumerate(
-            self._collection.read(batches, self._trainee.source.preprocessing), 1
+            self._collection.read(batches, self._trainer.source.preprocessing), 1
         ):
-            self._trainee.set_statistics_momentum(1 / count)
-            outputs.append(self._trainee.run(crops, training=adapted))
+            self._trainer.set_statistics_momentum(1 / count)
+            outputs.append(self._trainer.run(crops, training=adapted))
         logits, features = map(torch.cat, zip(*outputs, strict=True))
         if not logits.isfinite().all():
             raise ModelError("The model's output is no longer finite: use a lower learning rate.")

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from acclimate.bank import Bank
-from acclimate.descriptions import Drift, Moment, Signals
-from acclimate.signals.drift import DriftWatch
+from acclimate.signals.drift import DriftDetector
 from acclimate.signals.recent_answers import RecentAnswers
+from acclimate.types import Drift, Moment, Signals
 
 _IMAGES_A_LOOK = 32
 _CHANGE_POINTS_SHOWN = 10
@@ -28,7 +28,7 @@ class Monitor:
         """The stream's count of images at the last look."""
         self._bank = bank
         self._class_names = class_names
-        self._watch = DriftWatch(bank)
+        self._watch = DriftDetector(bank)
         self._change_points: list[int] = []
         self._clock = 0
         """The bank's, at the last look."""

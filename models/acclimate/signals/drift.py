@@ -31,7 +31,7 @@ class _Mean:
         self.clock = clock
 
 
-class DriftWatch:
+class DriftDetector:
     """Keeps two means, since the rows behind them leave the bank in time."""
 
     def __init__(self, bank: Bank) -> None:

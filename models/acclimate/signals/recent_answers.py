@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from acclimate.bank import Bank
-from acclimate.descriptions import Change, ClassShare, Estimate, EstimatedAccuracy, MeasuredAccuracy
+from acclimate.types import Change, ClassShare, Estimate, EstimatedAccuracy, MeasuredAccuracy
 
 WINDOW = 256
 _FEWEST_FOR_AN_ESTIMATE = 32

@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Iterator
 
 from acclimate import Adapter
-from acclimate_service.storage.durable import DurableRegistry
-from acclimate_service.storage.keeper import Keeper
 from acclimate_service.storage.opening import (
     check_identity,
     default_folder,
@@ -13,6 +11,8 @@ from acclimate_service.storage.opening import (
     recall_class_names,
     write_identity,
 )
+from acclimate_service.storage.pool import DurableRegistry
+from acclimate_service.storage.writer import Keeper
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ from pathlib import Path
 import platformdirs
 
 from acclimate import SettingError, StateError
-from acclimate.encoder import Encoder
-from acclimate.journal import FORMAT
+from acclimate.engines.encoder import Encoder
+from acclimate.streams.journal import FORMAT
 from acclimate_service.storage import STORES, Store
 
 

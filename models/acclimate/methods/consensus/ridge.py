@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from acclimate.geometry import multiply
+from acclimate.bank.geometry import multiply
 
 # Wider features are projected down, since a fit costs the square of the width.
 _WIDEST = 768

@@ -26,14 +26,19 @@ class Runs:
         repeats = _share_of_repeats(classes) - 2 * (1 - chance) / math.sqrt(len(classes))
         return cls(chance, repeats) if repeats > chance else None
 
-    def lean(self, scores: Tensor, affinities: Tensor, is_echo: Tensor) -> Tensor:
+    def lean(self, scores: Tensor, affinities: Tensor, is_near_duplicate: Tensor) -> Tensor:
         """What to add to `scores`, whose rows are in order of arrival and end with the newest."""
         # The newest rows have a veto, for a stream whose runs have just ended.
-        lately = _share_of_repeats(scores[~is_echo][-CONTEXT_ROWS:].argmax(1))
+        lately = _share_of_repeats(scores[~is_near_duplicate][-CONTEXT_ROWS:].argmax(1))
         strength = max(0.0, min(self.repeats, lately + 0.15) - self.chance) / (1.02 - self.chance)
-        position = (~is_echo).cumsum(0)
+        position = (~is_near_duplicate).cumsum(0)
         lags = (position[:, None] - position).clamp_min(0)
-        weights = (-lags / _DECAY_ROWS).exp() * ((lags > 0) & ~is_echo) * affinities / _DECAY_ROWS
+        weights = (
+            (-lags / _DECAY_ROWS).exp()
+            * ((lags > 0) & ~is_near_duplicate)
+            * affinities
+            / _DECAY_ROWS
+        )
         context = weights @ (2 * scores).softmax(1).clamp_min(1e-12)
         return strength * (context / _FAINTEST_CONTEXT).log1p()
 

@@ -8,7 +8,7 @@ from typing import Self
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from acclimate.geometry import multiply
+from acclimate.bank.geometry import multiply
 from acclimate.methods.consensus.constants import Constants
 from acclimate.methods.consensus.ridge import Ridge
 

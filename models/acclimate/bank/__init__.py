@@ -1,0 +1,277 @@
+"""A stream's bounded memory: features and source outputs, no pixels."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from acclimate.bank.retention import choose_evicted, limit_labels
+from acclimate.engines.encoder import Encoded
+from acclimate.errors import FeedbackError
+from acclimate.types import StoredImage
+
+UNLABELLED = _UNANSWERED = -1
+
+# A near-duplicate is nearer to an earlier row than this share of the mean distance between rows.
+_DUPLICATE_DISTANCE = 0.15
+_LOWEST_LOGIT = -80.0
+_LEARNED = {"logits": "learned_logits", "source_features": "learned_features"}
+
+
+class Column:
+    """One tensor of the bank, read as far as its rows are in use."""
+
+    def __init__(self, name: str = "") -> None:
+        self._name = name
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = self._name or name
+
+    def __get__(self, bank: "Bank", owner: type) -> Tensor:
+        return bank.columns[self._name][: len(bank)]
+
+
+class Bank:
+    """Rows keep their numbers until they are evicted. An image is stored once."""
+
+    logits = Column()
+    """[rows, classes], from the source."""
+    source_features = Column()
+    generic_features = Column()
+    arrival = Column()
+    """The `clock` when the row was stored."""
+    last_posted = Column()
+    """The `clock` when its image was last posted."""
+    novelty = Column()
+    """Cosine distance to the nearest earlier row."""
+    is_near_duplicate = Column("is_echo")
+    """Such a row is answered, but is no evidence of its own."""
+    answer = Column()
+    """The class that the method last gave the row, from the frozen model's outputs."""
+    confidence = Column()
+    reliability = Column()
+    """The source's own probability for that answer."""
+    adapted = Column()
+    """The last adapted answer from before the row had a label, a learner's part included."""
+    adapted_confidence = Column()
+    first_adapted = Column()
+    """The adapted answer when the image was first posted, or _UNANSWERED until it has one."""
+    label = Column()
+    """The class given as feedback, or UNLABELLED."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.ids: list[str] = []
+        self.columns: dict[str, Tensor] = {}
+        self.clock = 0
+        """Counts the rows ever stored."""
+        self.label_count = 0
+        self.label_revision = 0
+        self.written_rows: set[int] = set()
+        """Those whose logits or features have changed since a store last looked."""
+        self._rows: dict[str, int] = {}
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def is_labelled(self) -> Tensor:
+        return self.label != UNLABELLED
+
+    @property
+    def largest_batch(self) -> int:
+        return max(1, self.capacity // 4)
+
+    def is_fresh_since(self, clock: int) -> Tensor:
+        """A mask of the rows that have arrived since then, and are no near-duplicates."""
+        return (self.arrival >= clock) & ~self.is_near_duplicate
+
+    def newest(self, count: int) -> Tensor:
+        """Up to `count` rows that are no near-duplicates, in order of arrival."""
+        rows = (~self.is_near_duplicate).nonzero().flatten()
+        return rows[self.arrival[rows].argsort()][-count:]
+
+    def votes(self, rows: Tensor) -> Tensor:
+        """Rows of any shape to their class probabilities: the feedback's, or else the source's."""
+        return self.apply_labels(rows, self.logits[rows].softmax(-1))
+
+    def apply_labels(self, rows: Tensor, probabilities: Tensor) -> Tensor:
+        """Replaces the probabilities of the rows that have a label."""
+        labels = self.label[rows][..., None]
+        classes = torch.arange(probabilities.shape[-1], device=rows.device)
+        return torch.where(labels == UNLABELLED, probabilities, (classes == labels).float())
+
+    def add(self, batch: Encoded) -> Tensor:
+        """Stores at most `largest_batch` finite images, and returns the row of each."""
+        new = {id_: at for at, id_ in enumerate(batch.ids) if id_ not in self._rows}
+        if new:
+            kept = [self._rows[id_] for id_ in batch.ids if id_ in self._rows]
+            self._store(batch.select(list(new.values())), kept)
+        rows = self.find_rows(batch.ids)
+        self.last_posted[rows] = self.clock
+        return rows
+
+    def find_rows(self, ids: Sequence[str]) -> Tensor:
+        return self.arrival.new_tensor([self._rows[id_] for id_ in ids])
+
+    def note_answers(self, rows: Tensor, answers: Tensor) -> None:
+        self.confidence[rows], self.answer[rows] = answers.max(1)
+        backing = self.logits[rows].softmax(1).gather(1, self.answer[rows, None])
+        self.reliability[rows] = backing.flatten()
+
+    def note_adapted(self, rows: Tensor, answers: Tensor) -> None:
+        blind, (confidence, answer) = ~self.is_labelled[rows], answers.max(1)
+        self.adapted_confidence[rows] = confidence.where(blind, self.adapted_confidence[rows])
+        self.adapted[rows] = answer.where(blind, self.adapted[rows])
+        first = self.first_adapted[rows]
+        self.first_adapted[rows] = answer.where(first == _UNANSWERED, first)
+
+    def describe_rows(self, rows: Sequence[int]) -> list[StoredImage]:
+        if not rows:
+            return []
+        index = list(rows)
+        columns = self.logits[index].argmax(1), self.adapted[index], self.label[index]
+        return [
+            StoredImage(self.ids[row], source, adapted, None if label == UNLABELLED else label)
+            for row, (source, adapted, label) in zip(
+                rows, torch.stack(columns, 1).tolist(), strict=True
+            )
+        ]
+
+    def set_labels(self, classes: Mapping[str, int | None]) -> None:
+        """Sets or withdraws the labels of stored images: all of them, or none."""
+        missing = [id_[:64] for id_ in classes if id_ not in self._rows]
+        if missing:
+            raise FeedbackError(
+                f"Unknown or evicted id {', '.join(map(repr, missing[:5]))}"
+                f"{f' and {len(missing) - 5} more' if len(missing) > 5 else ''}: "
+                "post the image to this stream again, then label it."
+            )
+        if not classes:
+            return
+        labels = self.label.clone()
+        labels[[self._rows[id_] for id_ in classes]] = labels.new_tensor(
+            [UNLABELLED if index is None else index for index in classes.values()]
+        )
+        if (labels != UNLABELLED).sum() > limit_labels(self.capacity):
+            raise FeedbackError(
+                f"A stream holds at most {limit_labels(self.capacity)} labels: "
+                "withdraw some, or raise the bank's capacity."
+            )
+        self.replace_labels(labels)
+
+    def replace_labels(self, labels: Tensor) -> None:
+        if not labels.equal(self.label):
+            self.label[:] = labels
+            self.label_count = int(self.is_labelled.sum())
+            self.label_revision += 1
+
+    def restore(self, ids: list[str], columns: dict[str, Tensor]) -> None:
+        self.ids, self.columns = ids, columns
+        self._rows = {id_: row for row, id_ in enumerate(ids)}
+        self.label_count = int(self.is_labelled.sum()) if ids else 0
+        # In format 1, these columns may be missing or out of date.
+        if len(columns.get("adapted", ())) != len(ids):
+            is_its_label = self.is_labelled & (self.confidence == 1)
+            columns["adapted"] = self.logits.argmax(1).where(is_its_label, self.answer)
+            columns["adapted_confidence"] = self.confidence.clone()
+        if len(columns.get("first_adapted", ())) != len(ids):
+            columns["first_adapted"] = self.adapted.clone()
+
+    def _store(self, batch: Encoded, kept: list[int]) -> None:
+        confidence, answer = batch.logits.softmax(1).max(1)
+        values = {
+            "logits": _level(batch.logits),
+            "source_features": batch.source_features.half(),
+            "generic_features": batch.generic_features,
+            "arrival": self.clock + torch.arange(len(batch), device=answer.device),
+            "last_posted": torch.zeros_like(answer),
+            "novelty": self._measure_novelty(batch.generic_features),
+            "is_echo": torch.zeros_like(answer, dtype=torch.bool),
+            "answer": answer,
+            "confidence": confidence,
+            "reliability": confidence,
+            "adapted": answer,
+            "adapted_confidence": confidence,
+            "first_adapted": torch.full_like(answer, _UNANSWERED),
+            "label": torch.full_like(answer, UNLABELLED),
+        }
+        if "learned_logits" in self.columns:
+            values |= {learned: values[frozen] for frozen, learned in _LEARNED.items()}
+        # First, so that running out of memory leaves the bank as it was.
+        for name, value in values.items():
+            self.columns[name] = self.grow(self.columns.get(name, value[:0]), len(batch))
+        rows = self._claim_rows(list(batch.ids), kept)
+        index = answer.new_tensor(rows)
+        for name, value in values.items():
+            self.columns[name][index] = value
+        self.written_rows.update(rows)
+        self.clock += len(batch)
+        self._mark_near_duplicates()
+
+    def grow(self, column: Tensor, coming: int = 0) -> Tensor:
+        """Makes room for every row. Columns double, so that a quiet stream stays small."""
+        needed = min(self.capacity, len(self) + coming)
+        if len(column) >= needed:
+            return column
+        extra = min(self.capacity, 2 * needed) - len(column)
+        return torch.cat([column, column.new_zeros(extra, *column.shape[1:])])
+
+    def _measure_novelty(self, features: Tensor) -> Tensor:
+        earlier = torch.ones(len(features), len(features), device=features.device).tril(-1).bool()
+        nearest = (features @ features.T).where(earlier, -1).amax(1)
+        if self.ids:
+            # Near-duplicates are left out, or a slowly changing scene would be nothing else.
+            stored = (features @ self.generic_features.T).masked_fill_(self.is_near_duplicate, -1)
+            nearest = nearest.maximum(stored.amax(1))
+        return 1 - nearest
+
+    def _mark_near_duplicates(self) -> None:
+        """Judged anew each time, since a stream's first frames do not tell how varied it is."""
+        counted = (~self.is_near_duplicate).float()
+        mean_distance = 1 - (counted @ self.generic_features / counted.sum()).square().sum()
+        self.is_near_duplicate[:] = self.novelty < _DUPLICATE_DISTANCE * mean_distance
+        self.is_near_duplicate.index_fill_(0, self.novelty.argmax()[None], False)
+
+    def _claim_rows(self, ids: list[str], kept: list[int]) -> list[int]:
+        free = list(range(len(self), min(self.capacity, len(self) + len(ids))))
+        evicted = []
+        if len(ids) > len(free):
+            protected = self.is_labelled
+            protected[kept] = True
+            evicted = choose_evicted(self, len(ids) - len(free), protected).tolist()
+        for row in evicted:
+            del self._rows[self.ids[row]]
+        self.ids += [""] * len(free)
+        for id_, row in zip(ids, free + evicted, strict=True):
+            self.ids[row], self._rows[id_] = id_, row
+        return free + evicted
+
+
+class LearnedBank(Bank):
+    """The same bank, read with a learner's outputs in the place of the frozen model's."""
+
+    logits = Column(_LEARNED["logits"])
+    source_features = Column(_LEARNED["source_features"])
+
+    def __init__(self, bank: Bank) -> None:
+        # Not a copy: a change through either is a change of both.
+        self.__dict__ = bank.__dict__
+
+    def note_outputs(self, rows: Tensor, logits: Tensor, features: Tensor) -> None:
+        """A row that gets none, or none that are finite, keeps the frozen model's."""
+        if "learned_logits" not in self.columns:
+            self.columns |= {new: self.columns[old].clone() for old, new in _LEARNED.items()}
+        finite = (logits.sum(1) + features.sum(1)).isfinite()
+        self.logits[rows[finite]] = _level(logits[finite])
+        self.source_features[rows[finite]] = normalize(features[finite]).half()
+        self.written_rows.update(rows.tolist())
+
+    def forget_outputs(self) -> None:
+        kept = self.columns.keys() - _LEARNED.values()
+        self.columns = {name: column for name, column in self.columns.items() if name in kept}
+
+
+def _level(logits: Tensor) -> Tensor:
+    return (logits - logits.amax(1, keepdim=True)).clamp_min(_LOWEST_LOGIT)

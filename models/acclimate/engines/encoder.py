@@ -1,0 +1,87 @@
+"""From images to what the methods work on: the source's answer, and features."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from acclimate.classifiers import Model, SourceModel
+from acclimate.engines.runner import PreparedImage, Runner
+from acclimate.imaging.samples import Decoding
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: Sequence[str]
+    logits: Tensor
+    """[batch, classes]"""
+    source_features: Tensor
+    """[batch, width], unit length"""
+    generic_features: Tensor
+    """[batch, width], unit length"""
+    crops: Sequence[Tensor] = ()
+    """The source model's input, which a learner needs."""
+    scores: Tensor | None = None
+    """[batch, classes]: the source's own confidences, where they are not the logits' softmax."""
+    images: Sequence[PreparedImage] = ()
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def is_exact(self) -> bool:
+        return all(image.is_exact for image in self.images)
+
+    def select(self, positions: Sequence[int]) -> Self:
+        index = list(positions)
+        # A list as an index is uploaded, and the upload waits for the device.
+        is_run = index and index == list(range(index[0], index[-1] + 1))
+        rows = slice(index[0], index[-1] + 1) if is_run else index
+        return type(self)(
+            [self.ids[at] for at in index],
+            self.logits[rows],
+            self.source_features[rows],
+            self.generic_features[rows],
+            [self.crops[at] for at in index] if self.crops else (),
+            None if self.scores is None else self.scores[rows],
+            [self.images[at] for at in index] if self.images else (),
+        )
+
+
+def join_features(features: Sequence[Tensor]) -> Tensor:
+    """Several extractors' [batch, width] as one, whose cosine is the mean of theirs."""
+    return normalize(torch.cat([normalize(part) for part in features], dim=1))
+
+
+class Encoder(Runner):
+    def __init__(
+        self,
+        source: SourceModel,
+        generics: Sequence[Model],
+        device: torch.device,
+        precision: str,
+        decoding: Decoding,
+    ) -> None:
+        super().__init__([source, *generics], device, precision, decoding)
+        self.source = source
+        self.generics = tuple(generics)
+
+    def encode(self, images: Sequence[PreparedImage]) -> Encoded:
+        crops, ((outputs, features), *generics) = self.run(images)
+        reading = self.source.outputs
+        return Encoded(
+            [image.id for image in images],
+            reading.read_logits(outputs),
+            normalize(features),
+            join_features([features for (features,) in generics]),
+            crops.unbind(),
+            None if reading.kind == "logits" else reading.read_scores(outputs),
+            images,
+        )
+
+    def encode_exactly(self, batch: Encoded) -> Encoded:
+        """Again, for the source's own answers: from fp32, on a full decoding."""
+        return self.encode(list(map(self.prepare_exactly, batch.images)))

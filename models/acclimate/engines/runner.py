@@ -1,0 +1,151 @@
+"""Runs several models on the same images, each decoded once."""
+
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from acclimate.classifiers import Model
+from acclimate.engines import Engine, join_passes
+from acclimate.engines.choice import choose_engine
+from acclimate.engines.eager import EagerEngine
+from acclimate.errors import BadImagesError, ImageError
+from acclimate.imaging import ImageInput, decode_image, identify_image, is_reduced, read_content
+from acclimate.imaging.device_crops import Canvas, can_crop_on_device, upload
+from acclimate.imaging.preprocessing import Preprocessing
+from acclimate.imaging.samples import Decoding
+
+_LARGEST_RUN = 256
+
+
+@dataclass(frozen=True)
+class PreparedImage:
+    id: str
+    crops: dict[Preprocessing, Tensor]
+    pixels: npt.NDArray[np.uint8] | None = None
+    """In the place of `crops`, where the device will make them."""
+    is_exact: bool = False
+    """Whether it is to get the first model's own answer, with no shortcut on the way."""
+    original: ImageInput | None = None
+    """What to prepare again for that, where the crops are only close to the model's own."""
+
+
+def check_prepared(results: Sequence[PreparedImage | str]) -> list[PreparedImage]:
+    """All the images, or an error that names each one that could not be read."""
+    if reasons := {at: result for at, result in enumerate(results) if isinstance(result, str)}:
+        raise BadImagesError(reasons)
+    return [result for result in results if isinstance(result, PreparedImage)]
+
+
+class Runner:
+    def __init__(
+        self, models: Sequence[Model], device: torch.device, precision: str, decoding: Decoding
+    ) -> None:
+        self.decoding = decoding
+        self.models = tuple(models)
+        self.device = device
+        self.precision = precision
+        self.engines = [choose_engine(model, device, precision) for model in self.models]
+        self.crops_on_device = device.type == "cuda"
+        self._preprocessings = {model.preprocessing for model in self.models}
+        self._min_side = max(each.decoded_side for each in self._preprocessings)
+        self._last_batch = torch.cuda.Event() if device.type == "cuda" else None
+        self._lock = threading.Lock()
+
+    @cached_property
+    def exact_engine(self) -> Engine:
+        """For the first model. Made on first use, since it holds another copy of the weights."""
+        fast = self.engines[0]
+        return fast if fast.is_exact else EagerEngine(self.models[0], self.device, "fp32")
+
+    def describe_exact_engine(self) -> str:
+        fast = self.engines[0]
+        return str(fast) if fast.is_exact else f"fp32 ({EagerEngine.runtime})"
+
+    def prepare(self, image: ImageInput, exact: bool = False) -> PreparedImage:
+        """Decodes once, for all the models. Any thread may call this."""
+        content = read_content(image)
+        picture = decode_image(content, self.decoding, min_side=self._min_side)
+        id_, wanted = identify_image(picture), self._preprocessings
+        if exact:
+            crops = {each: each.crop(picture) for each in wanted}
+            if is_reduced(picture):
+                # The id stays that of the reduced picture, so that it is the same in either mode.
+                own = self.models[0].preprocessing
+                crops[own] = own.crop(decode_image(content, self.decoding))
+            return PreparedImage(id_, crops, is_exact=True)
+        original: ImageInput | None = None
+        if is_reduced(picture):
+            # A path, where there is one, holds no memory.
+            original = image if isinstance(image, str | os.PathLike) else content
+        if self.crops_on_device and all(can_crop_on_device(each, picture) for each in wanted):
+            pixels = np.asarray(picture)
+            return PreparedImage(id_, {}, pixels, original=pixels if original is None else original)
+        return PreparedImage(id_, {each: each.crop(picture) for each in wanted}, original=original)
+
+    def prepare_exactly(self, image: PreparedImage) -> PreparedImage:
+        if image.original is None:
+            return replace(image, is_exact=True)
+        return self.prepare(image.original, exact=True)
+
+    def try_prepare(
+        self, image: ImageInput | ImageError, exact: bool = False
+    ) -> PreparedImage | str:
+        """Or why it cannot be read. An image may be the error that fetching it raised."""
+        try:
+            return str(image) if isinstance(image, ImageError) else self.prepare(image, exact)
+        except ImageError as error:
+            return f"{image!s}: {error}" if isinstance(image, str | os.PathLike) else str(error)
+
+    def run(self, images: Sequence[PreparedImage]) -> tuple[Tensor, list[list[Tensor]]]:
+        """The first model's crops, and each one's outputs. Out of memory, it tries half as many.
+
+        Either all the images are exact, or none.
+        """
+        size = min(len(images), _LARGEST_RUN)
+        while True:
+            try:
+                with self._lock:
+                    parts = [
+                        self._run_part(images[start : start + size])
+                        for start in range(0, len(images), size)
+                    ]
+                break
+            except (torch.OutOfMemoryError, MemoryError):
+                if size == 1:
+                    raise
+            size = (size + 1) // 2
+        crops, outputs = zip(*parts, strict=True)
+        return torch.cat(crops), [join_passes(list(each)) for each in zip(*outputs, strict=True)]
+
+    def _run_part(self, images: Sequence[PreparedImage]) -> tuple[Tensor, list[list[Tensor]]]:
+        crops = self._crop(images)
+        if self._last_batch:
+            # One batch is launched ahead. Any more, and waiting requests would never merge.
+            self._last_batch.synchronize()
+        first = self.exact_engine if images[0].is_exact else self.engines[0]
+        pairs = zip(self.models, [first, *self.engines[1:]], strict=True)
+        waits = [engine.start(crops[model.preprocessing]) for model, engine in pairs]
+        if self._last_batch:
+            self._last_batch.record(torch.cuda.current_stream(self.device))
+        return crops[self.models[0].preprocessing], [wait() for wait in waits]
+
+    def _crop(self, images: Sequence[PreparedImage]) -> dict[Preprocessing, Tensor]:
+        pictures = [image.pixels for image in images if image.pixels is not None]
+        canvas = Canvas(pictures, self.device) if pictures else None
+        crops = {}
+        for each in self._preprocessings:
+            parts = [canvas.crop(each)] if canvas else []
+            if cropped := [image.crops[each] for image in images if image.crops]:
+                parts.append(upload(torch.stack(cropped), self.device))
+            crops[each] = parts[0]
+            if len(parts) > 1:
+                order = torch.tensor([bool(image.crops) for image in images]).argsort(stable=True)
+                crops[each] = torch.cat(parts)[upload(order.argsort(), self.device)]
+        return crops

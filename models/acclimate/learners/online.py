@@ -1,0 +1,139 @@
+"""One stream's learner at work: gathers images into steps, under the guard."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from acclimate import options
+from acclimate.learners import Batch, Learner
+from acclimate.learners.guard import Comparison, Record, find_harm
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearningSettings:
+    learner: str = options.NO_LEARNER
+    guard: bool = True
+    step_images: int = options.STEP_IMAGES
+    learning_rate: float | None = None
+    """None is the learner's own."""
+
+    def __post_init__(self) -> None:
+        options.check_choice("learner", self.learner, [options.NO_LEARNER, *options.LEARNERS])
+        options.check_range("step_images", self.step_images, 2, options.MAX_STEP_IMAGES)
+        if self.learning_rate is not None:
+            options.check_range("learning_rate", self.learning_rate, 1e-12, 1e6)
+
+
+CreateLearner = Callable[[str], Learner]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """An image, and what was made of it without the learner."""
+
+    crop: Tensor
+    logits: Tensor
+    features: Tensor
+    opinion: Tensor
+    is_fresh: bool
+    """Repeats and near-duplicates are answered, but teach nothing."""
+
+
+class OnlineLearning:
+    def __init__(self, create: CreateLearner, settings: LearningSettings) -> None:
+        self.learner = create(settings.learner)
+        self.settings = settings
+        self.record = Record()
+        self.steps = 0
+        self.rollbacks = 0
+        self.last_step_harmed = False
+        self._create = create
+        self._gathered: list[Sample] = []
+        self._outcomes: list[str | None] = []
+        held = self.learner.trainer.network.state_dict() | self.learner.tensors()
+        self._model_bytes = sum(tensor.nbytes for tensor in held.values())
+
+    @property
+    def in_use(self) -> bool:
+        """Whether answers come from the learner's weights."""
+        return self.record.shows_gain if self.settings.guard else self.steps > 0
+
+    @property
+    def gathered(self) -> int:
+        """Images that wait for the next step. Being pixels, they are never stored."""
+        return len(self._gathered)
+
+    def count_bytes(self) -> int:
+        """Between steps, with room for the images of the next."""
+        preprocessing = self.learner.trainer.source.preprocessing
+        crop = math.prod([len(preprocessing.mean), *preprocessing.size])
+        return self._model_bytes + self.settings.step_images * crop
+
+    def take_outcomes(self) -> list[str | None]:
+        """For each step since the last call, why it was undone, or None."""
+        outcomes, self._outcomes = self._outcomes, []
+        return outcomes
+
+    def observe(self, images: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+        """Takes the steps that these images complete, and returns their logits and features."""
+        outputs: dict[int, tuple[Tensor, Tensor]] = {}
+        waiting = []
+        for at, image in enumerate(images):
+            if image.is_fresh:
+                self._gathered.append(image)
+                waiting.append(at)
+            if len(self._gathered) >= self.settings.step_images:
+                outputs.update(zip(reversed(waiting), reversed(self._step()), strict=False))
+                waiting = []
+        if self.steps and (rest := [at for at in range(len(images)) if at not in outputs]):
+            inferred = self.learner.infer(torch.stack([images[at].crop for at in rest]))
+            outputs.update(zip(rest, zip(*inferred, strict=True), strict=True))
+        pairs = [outputs.get(at, (each.logits, each.features)) for at, each in enumerate(images)]
+        logits, features = (torch.stack(column) for column in zip(*pairs, strict=True))
+        if fresh := [at for at, image in enumerate(images) if image.is_fresh]:
+            self.record.add(_compare(logits[fresh], [images[at] for at in fresh]))
+        return logits, features
+
+    def _step(self) -> list[tuple[Tensor, Tensor]]:
+        images, self._gathered = self._gathered, []
+        batch = Batch(
+            torch.stack([image.crop for image in images]),
+            torch.stack([image.opinion for image in images]),
+            torch.Generator().manual_seed(self.steps),
+            self.settings.learning_rate or self.learner.learning_rate,
+        )
+        tensors = list(self.learner.tensors().values())
+        before = [tensor.clone() for tensor in tensors if self.settings.guard]
+        try:
+            logits, features = self.learner.step(batch)
+            harm = find_harm(_compare(logits, images), tensors) if self.settings.guard else None
+        except torch.OutOfMemoryError:
+            # BatchNorm ties a step's images together, so it cannot be split.
+            harm = "out_of_memory"
+        if harm:
+            self._roll_back(tensors, before)
+        self.steps += 1
+        self.last_step_harmed = bool(harm)
+        self._outcomes.append(harm)
+        if harm:
+            return [(image.logits, image.features) for image in images]
+        return list(zip(logits, features, strict=True))
+
+    def _roll_back(self, tensors: list[Tensor], before: list[Tensor]) -> None:
+        self.rollbacks += 1
+        # What was learned so far is no proof for what comes now.
+        self.record = Record()
+        if self.last_step_harmed:
+            # Undoing one step did not help: the fault is older, or the domain has changed.
+            self.learner = self._create(self.settings.learner)
+            return
+        for tensor, value in zip(tensors, before, strict=False):
+            tensor.copy_(value)
+
+
+def _compare(logits: Tensor, images: Sequence[Sample]) -> Comparison:
+    frozen = torch.stack([image.logits for image in images])
+    return Comparison(logits, frozen, torch.stack([image.opinion for image in images]))

@@ -1,0 +1,186 @@
+"""What a caller is told of images, streams and models. Free of torch, for the client's sake."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    label: str
+    class_index: int
+    confidence: float
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    id: str
+    weight: float
+
+
+@dataclass(frozen=True)
+class Prediction:
+    id: str
+    label: str
+    class_index: int
+    confidence: float
+    top: list[ClassScore]
+    source: ClassScore
+    """What the unadapted model said."""
+    adapted: ClassScore
+    """What adaptation made of it."""
+    shadow: bool
+    """If so, the answer in `label` and `top` is the source's. If not, it is the adapted one."""
+    neighbours: list[Neighbour] | None = None
+    """With `explain`: the stored images that weighed most in the adapted answer."""
+
+    @property
+    def changed(self) -> bool:
+        return self.adapted.class_index != self.source.class_index
+
+
+@dataclass(frozen=True)
+class Drift:
+    distance: float
+    """Of the recent images from the stream's first ones, in units of their own spread."""
+    changes: int
+    change_points: list[int]
+    """The stream's count of images when each of the last ten changes was noticed."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    accuracy: float
+    error: float
+    """The mean error of such estimates on the benchmark."""
+
+
+@dataclass(frozen=True)
+class EstimatedAccuracy:
+    source: Estimate
+    adapted: Estimate | None
+    """None where answers were changed by another method than `consensus`."""
+
+
+@dataclass(frozen=True)
+class MeasuredAccuracy:
+    """On the images labelled through feedback, by the answers that they first got."""
+
+    labels: int
+    source: float
+    adapted: float
+
+
+@dataclass(frozen=True)
+class ClassShare:
+    label: str
+    class_index: int
+    source: float
+    adapted: float
+
+
+@dataclass(frozen=True)
+class Change:
+    source: str
+    adapted: str
+    share: float
+
+
+@dataclass(frozen=True)
+class Signals:
+    """Shares and accuracies are from 0 to 1, over the most recent images."""
+
+    window: int
+    """How many images that is."""
+    drift: Drift
+    estimated_accuracy: EstimatedAccuracy | None
+    """None while there are too few images."""
+    changed_share: float
+    class_mix: list[ClassShare]
+    commonest_changes: list[Change]
+    repeated_share: float = 0.0
+    """Of the images since the last renewal: repeats and near-duplicates, as of a frozen camera."""
+
+
+@dataclass(frozen=True)
+class StreamInfo:
+    """Stores hold it as JSON, so a new field needs a default."""
+
+    name: str
+    method: str
+    bank_size: int
+    bank_capacity: int
+    labels: int
+    """Images labelled through feedback."""
+    images: int
+    changed: int
+    """Adapted answers that differed from the source model's."""
+    learner: str
+    guard: bool
+    step_images: int
+    learning_rate: float | None
+    steps: int
+    rollbacks: int
+    learner_in_use: bool
+    """Whether the answers now come from the learner's weights."""
+    shadow: bool = False
+    """Whether the source's answers are returned, with the adapted ones beside them."""
+    own_shadow: bool | None = None
+    """What was set for this stream. With None, it follows the server."""
+    signals: Signals | None = None
+    """None before the first image."""
+    measured_accuracy: MeasuredAccuracy | None = None
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A stream's signals at one time."""
+
+    images: int
+    time: float
+    """Seconds since 1970."""
+    drift: float
+    changed_share: float
+    source_accuracy: float | None
+    adapted_accuracy: float | None
+
+
+@dataclass(frozen=True)
+class StoredImage:
+    id: str
+    source: int
+    adapted: int
+    label: int | None
+    """The class given as feedback."""
+
+
+@dataclass(frozen=True)
+class MapPoint(StoredImage):
+    x: float
+    y: float
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    model: str
+    generic: list[str]
+    method: str
+    learner: str
+    device: str
+    precision: str
+    engines: list[str]
+    """What runs the model, and then each extractor."""
+    labels: Sequence[str]
+    aliases: Sequence[Sequence[str]]
+    """Other names of each class, if known."""
+    weights: str = ""
+    """Which ones are served: a name or a file, and which of a checkpoint's sets."""
+    preprocessing: dict[str, Any] = field(default_factory=dict)
+    assumed_preprocessing: list[str] = field(default_factory=list)
+    """The fields of it that neither the model's files nor the user gave."""
+    outputs: str = ""
+    """How the model's outputs are read."""
+    shadow_engine: str = ""
+    """What runs the model for streams in shadow mode."""
+    bit_depth: int | None = None
+    bands: list[int] | None = None

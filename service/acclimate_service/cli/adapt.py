@@ -1,0 +1,97 @@
+"""`acclimate adapt`: from a folder of unlabelled images to an adapted timm folder."""
+
+import contextlib
+import hashlib
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, astuple
+from pathlib import Path
+from typing import Any
+
+import click
+from tqdm import tqdm
+
+from acclimate import SettingError
+from acclimate.classifiers import Model, load_generics, load_source
+from acclimate.classifiers.export import check_new_folder, export_model
+from acclimate.classifiers.folders import scan_folder
+from acclimate.classifiers.support import check_exportable
+from acclimate.engines.devices import choose_device, limit_threads, trains_in_bf16
+from acclimate.engines.runner import Runner
+from acclimate.imaging.samples import Decoding
+from acclimate.learners.trainer import Trainer
+from acclimate.offline.collection import Collection
+from acclimate.offline.schedule import Schedule
+from acclimate.offline.training import Training
+from acclimate.offline.workspace import Workspace
+
+# Fewer cannot be clustered, and training on the source's own answers teaches nothing.
+_FEWEST_IMAGES = 64
+_OF_THE_SOURCE = ("checkpoint", "checkpoint_key", "labels", "preprocessing", "outputs")
+
+
+def adapt(folder: Path, out: Path, schedule: Schedule, models: Mapping[str, Any]) -> None:
+    check_new_folder(out)
+    decoding = Decoding(models["bit_depth"], models["bands"])
+    scanned = scan_folder(folder, unlabelled=True)
+    paths = scanned.paths
+    for path, why in scanned.skipped.items():
+        click.echo(f"Skipped {path}: {why}", err=True)
+    _check_count(len(paths), folder)
+    limit_threads()
+    device, precision = choose_device(models["device"]), models["precision"]
+    source = load_source(models["model"], **{name: models[name] for name in _OF_THE_SOURCE})
+    click.echo(
+        f"Adapting {source.weights}, with {json.dumps(source.preprocessing.describe())}", err=True
+    )
+    check_exportable(source)
+    generics = load_generics(models["generic"])
+    extractors = Runner(generics, device, precision, decoding)
+
+    beside = out.with_name(f"{out.name}.partial")
+    workspace = Workspace(
+        beside, _fingerprint(folder, paths, [source, *generics], schedule, decoding)
+    )
+    with contextlib.closing(workspace):
+        with tqdm(desc="Reading", total=len(paths), unit="image") as bar:
+            collection, unreadable = Collection.scan(paths, extractors, workspace, bar.update)
+        # Training needs the device's memory that their engines hold.
+        del extractors
+        for reason in unreadable:
+            click.echo(f"Skipped {reason}", err=True)
+        if len(collection) < _FEWEST_IMAGES:
+            workspace.remove()
+        _check_count(len(collection), folder)
+        trainer = Trainer(source, device, bf16=trains_in_bf16(device, precision))
+        with tqdm(desc="Training", total=schedule.epochs * len(collection), unit="image") as bar:
+            Training(trainer, collection, schedule).run(workspace, bar.update)
+        export_model(source, trainer.network, out)
+        workspace.remove()
+    click.echo(
+        f"Adapted on {len(collection)} images. Compare it on labelled ones, then serve it:\n\n"
+        f"  acclimate replay LABELLED --model {shlex.quote(str(out))} --method source\n"
+        f"  acclimate serve --model {shlex.quote(str(out))}"
+    )
+
+
+def _check_count(count: int, folder: Path) -> None:
+    if count < _FEWEST_IMAGES:
+        raise SettingError(
+            f"{folder} has {count} distinct, readable images: give at least {_FEWEST_IMAGES}."
+        )
+
+
+def _fingerprint(
+    folder: Path,
+    paths: Sequence[Path],
+    models: Sequence[Model],
+    schedule: Schedule,
+    decoding: Decoding,
+) -> str:
+    files = [
+        (str(path.relative_to(folder)), path.exists() and path.stat().st_size) for path in paths
+    ]
+    run: list[object] = [files, [model.fingerprint for model in models], asdict(schedule)]
+    run += [each for each in astuple(decoding) if each]
+    return hashlib.sha256(json.dumps(run).encode()).hexdigest()

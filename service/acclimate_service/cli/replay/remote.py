@@ -1,0 +1,42 @@
+"""Replays over HTTP."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from acclimate import AsyncClient, ModelInfo, RequestError, SettingError
+from acclimate_service.cli.replay.target import Answer
+from acclimate_service.limits import MAX_IMAGES
+
+
+class RemoteTarget:
+    def __init__(
+        self, url: str, *, api_key: str | None, retry_seconds: float, settings: Mapping[str, Any]
+    ) -> None:
+        self._settings = settings
+        self._client = AsyncClient(
+            url, api_key=api_key, retry_seconds=retry_seconds, batch_size=MAX_IMAGES
+        )
+
+    async def describe_model(self) -> ModelInfo:
+        try:
+            return await self._client.model()
+        except RequestError as error:
+            raise SettingError(f"{error} Check that `acclimate serve` runs at --url.") from error
+
+    async def open_stream(self, stream: str) -> None:
+        await self._client.configure(stream, **self._settings)
+
+    async def predict(self, images: Sequence[bytes], stream: str) -> list[Answer]:
+        return list(map(Answer.of, await self._client.predict(images, stream=stream, top_k=1)))
+
+    async def suggest(self, count: int, stream: str) -> list[str]:
+        return await self._client.suggest(count, stream=stream)
+
+    async def feedback(self, labels: Mapping[str, int], stream: str) -> None:
+        await self._client.feedback(labels, stream=stream)
+
+    async def forget(self, stream: str) -> None:
+        await self._client.forget(stream)
+
+    async def aclose(self) -> None:
+        await self._client.aclose()

@@ -1,0 +1,100 @@
+"""Starts the server: takes the port, loads the models, says how to try it."""
+
+import ipaddress
+import signal
+import socket
+from functools import partial
+from typing import TYPE_CHECKING, cast
+
+import click
+import uvicorn
+
+from acclimate import SettingError
+from acclimate_service.cli.banner import describe_model
+from acclimate_service.http.access import Access, is_loopback
+from acclimate_service.http.connections import Connection
+from acclimate_service.limits import Limits
+from acclimate_service.settings import Settings
+from acclimate_service.telemetry.logs import log_as_json
+
+if TYPE_CHECKING:
+    from acclimate_service.assembly import Service
+
+
+def serve(settings: Settings) -> None:
+    # Taken first, so that a port in use does not cost a download.
+    with _bind(settings.server.host, settings.server.port) as listener:
+        address, port = listener.getsockname()[:2]
+        access = Access.decide(settings.server, loopback_only=is_loopback(address))
+        log_as_json(settings.server.log_level)
+        click.echo(f"Loading {settings.adapter_options['model']} ...")
+        from acclimate_service.assembly import assemble
+
+        with assemble(settings, access) as service:
+            server = uvicorn.Server(_configure(service, settings.limits))
+            # uvicorn raises a signal again once it has drained, before the streams are stored.
+            for stop in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(stop, server.handle_exit)
+            _listen(listener)
+            click.echo(_write_banner(service, _url(address, port), has_keys=bool(access.owners)))
+            server.run([listener])
+
+
+def _configure(service: "Service", limits: Limits) -> uvicorn.Config:
+    return uvicorn.Config(
+        service.app,
+        http=cast(type[Connection], partial(Connection, {}, limits.body_seconds)),
+        timeout_keep_alive=limits.keep_alive_seconds,
+        log_config=None,
+        access_log=False,
+    )
+
+
+def _write_banner(service: "Service", url: str, *, has_keys: bool) -> str:
+    adapter = service.pipeline.adapter
+    store = service.keeper.store if service.keeper else "memory alone"
+    mode = "In shadow mode: the model's own answers are returned.\n" if adapter.shadow else ""
+    if adapter.shadow_by_default and not adapter.shadow:
+        mode = "Live despite --shadow: it was switched with PUT /settings.\n"
+    info = adapter.model()
+    key = ' -H "Authorization: Bearer $ACCLIMATE_API_KEY"' if has_keys else ""
+    return (
+        f"Serving {len(info.labels)} classes with {info.method} "
+        f"and learner {info.learner}, on {info.device}:\n{describe_model(info)}"
+        f"Streams are kept in {store}.\n{mode}"
+        f"Ready at {url} (API docs at {url}/docs). Open it, or try:\n\n"
+        f"  curl{key} -F images=@photo.jpg {url}/predict\n"
+    )
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    # Accepted connections inherit it. Without it, small replies can wait 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise _cannot_listen(host, port, error) from None
+    return listener
+
+
+def _listen(listener: socket.socket) -> None:
+    try:
+        listener.listen(socket.SOMAXCONN)
+    except OSError as error:  # Another server took the port while the models loaded.
+        host, port = listener.getsockname()[:2]
+        raise _cannot_listen(host, port, error) from None
+
+
+def _cannot_listen(host: str, port: int, error: OSError) -> SettingError:
+    return SettingError(
+        f"Cannot listen on {host}:{port} ({error.strerror}): choose another --host or --port."
+    )
+
+
+def _url(address: str, port: int) -> str:
+    if ipaddress.ip_address(address).is_unspecified:
+        address = "localhost"
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"

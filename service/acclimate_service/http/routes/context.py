@@ -1,0 +1,70 @@
+"""What every route needs to know of its request."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+from fastapi import APIRouter, Depends, Query, Request
+from fastapi.security import HTTPBearer
+from starlette.requests import ClientDisconnect
+
+from acclimate import Adapter
+from acclimate_service.http import schemas
+from acclimate_service.serving.pipeline import Pipeline
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Caller:
+    pipeline: Pipeline
+    adapter: Adapter
+    """With the streams of the request's key, and no others."""
+
+    async def in_turn(self, stream: str, call: Callable[..., T], *arguments: Any, **more: Any) -> T:
+        """Calls one of the adapter's methods on the stream, after the stream's earlier work."""
+        key = self.adapter.key(stream)
+        return await self.pipeline.call(key, lambda: call(*arguments, stream=stream, **more))
+
+    async def look(self, stream: str, read: Callable[..., T], *arguments: Any) -> T:
+        key = self.adapter.key(stream)
+        return await self.pipeline.look(key, lambda: read(*arguments, stream=stream))
+
+
+async def _find_pipeline(request: Request) -> Pipeline:
+    pipeline: Pipeline = request.app.state.pipeline
+    return pipeline
+
+
+async def _find_caller(request: Request) -> _Caller:
+    pipeline = await _find_pipeline(request)
+    return _Caller(pipeline, pipeline.adapter.for_owner(request.scope["owner"]))
+
+
+PipelineOfApp = Annotated[Pipeline, Depends(_find_pipeline)]
+Caller = Annotated[_Caller, Depends(_find_caller)]
+OneStream = Annotated[schemas.StreamQuery, Query()]
+NoQuery = Annotated[schemas.NoQuery, Query()]
+
+
+def create_router(tag: str, problem: type = schemas.Problem) -> APIRouter:
+    # The bearer scheme only gives the docs their Authorize button; `access` does the checking.
+    return APIRouter(
+        tags=[tag],
+        dependencies=[Depends(HTTPBearer(auto_error=False))],
+        responses={"4XX": {"model": problem}, "503": {"model": problem}},
+    )
+
+
+async def while_connected(request: Request, work: Coroutine[None, None, T]) -> T:
+    """Drops the work if its client leaves. The body must have been read."""
+    working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()

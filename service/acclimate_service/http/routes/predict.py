@@ -1,0 +1,67 @@
+"""Images in, answers out; and true labels back."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from fastapi import Query, Request, Response
+from fastapi.responses import JSONResponse
+
+from acclimate import BadImagesError, ModelInfo, StreamInfo
+from acclimate.options import check_stream_name
+from acclimate_service.http import schemas
+from acclimate_service.http.routes.context import Caller, OneStream, create_router, while_connected
+from acclimate_service.http.uploads import REQUEST_BODY, Upload, read_uploads
+
+router = create_router("predict")
+
+
+@router.post(
+    "/predict",
+    response_model=schemas.PredictReply,
+    response_model_exclude_none=True,
+    openapi_extra={"requestBody": REQUEST_BODY},
+)
+async def predict(
+    request: Request, query: Annotated[schemas.PredictQuery, Query()], caller: Caller
+) -> schemas.PredictReply | Response:
+    """Classifies a batch, and adapts the stream to it. A bad image fails the whole request."""
+    key = caller.adapter.key(check_stream_name(query.stream))
+    caller.pipeline.check_room(key, 1)
+    uploads = await read_uploads(request)
+    images = [upload.content for upload in uploads]
+    answering = caller.pipeline.predict(images, key, top_k=query.top_k, explain=query.explain)
+    try:
+        predictions = await while_connected(request, answering)
+    except BadImagesError as error:
+        return _refuse_images(error, uploads)
+    return schemas.PredictReply(stream=query.stream, predictions=predictions)
+
+
+@router.post("/feedback")
+async def take_feedback(feedback: schemas.Feedback, query: OneStream, caller: Caller) -> StreamInfo:
+    """Gives true labels to images in the stream's bank: all of them, or none."""
+    labels = {each.id: each.label for each in feedback.labels}
+    return await caller.in_turn(query.stream, caller.adapter.feedback, labels)
+
+
+@router.get("/feedback/suggestions")
+async def suggest_images(
+    query: Annotated[schemas.SuggestionsQuery, Query()], caller: Caller
+) -> schemas.Suggestions:
+    """The images that are most worth labelling."""
+    images = await caller.look(query.stream, caller.adapter.suggest_images, query.count)
+    return schemas.Suggestions(stream=query.stream, ids=[each.id for each in images], images=images)
+
+
+@router.get("/model")
+async def describe_model(caller: Caller) -> ModelInfo:
+    return caller.adapter.model()
+
+
+def _refuse_images(error: BadImagesError, uploads: Sequence[Upload]) -> Response:
+    images = [
+        schemas.BadImage(index=at, filename=uploads[at].filename, reason=reason)
+        for at, reason in error.reasons.items()
+    ]
+    detail = "; ".join(f"{bad.filename or f'image {bad.index}'}: {bad.reason}" for bad in images)
+    return JSONResponse(schemas.Problem(detail=detail, images=images).model_dump(), 422)

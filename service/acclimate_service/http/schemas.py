@@ -1,0 +1,138 @@
+"""The shapes of requests and replies, as the OpenAPI docs show them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    field_validator,
+)
+
+from acclimate import Prediction, StreamInfo, options
+from acclimate.types import MapPoint, Moment, StoredImage
+
+_PROBLEMS_SHOWN = 3
+
+
+class Strict(BaseModel):
+    # A misspelt `stream` must not send one customer's images to another's bank.
+    model_config = ConfigDict(extra="forbid")
+
+
+class NoQuery(Strict):
+    pass
+
+
+class StreamQuery(Strict):
+    stream: str = Field(options.STREAM, description="Each stream adapts on its own.")
+
+
+class ListQuery(Strict):
+    search: str = Field("", description="Only names that hold this text, in any letter case.")
+    limit: int | None = Field(None, ge=1, le=10**9)
+
+
+class PredictQuery(StreamQuery):
+    top_k: int = Field(options.TOP_K, ge=1, description="How many classes to list in `top`.")
+    explain: bool = Field(False, description="Add the neighbours that decided each answer.")
+
+
+class SuggestionsQuery(StreamQuery):
+    count: int = Field(options.SUGGESTIONS, ge=1, le=256)
+
+
+class Suggestions(BaseModel):
+    stream: str
+    ids: list[str] = Field(description="Most worth labelling first.")
+    images: list[StoredImage] = Field(description="The same, with the classes they were given.")
+
+
+class TrueLabel(Strict):
+    id: str
+    label: Annotated[str, Field(max_length=1024)] | StrictInt | None = Field(
+        description="A class's name, WordNet id or index; null withdraws the image's label."
+    )
+
+
+class Feedback(Strict):
+    labels: list[TrueLabel]
+
+    @field_validator("labels")
+    @classmethod
+    def _check_one_label_each(cls, labels: list[TrueLabel]) -> list[TrueLabel]:
+        seen: dict[str, object] = {}
+        for each in labels:
+            if seen.setdefault(each.id, each.label) != each.label:
+                raise ValueError(f"the id {each.id[:64]!r} has two different labels")
+        return labels
+
+
+class PredictReply(BaseModel):
+    stream: str
+    predictions: list[Prediction]
+
+
+class StreamSettings(Strict):
+    method: str | None = Field(None, examples=list(options.METHODS))
+    learner: str | None = Field(None, examples=[options.NO_LEARNER, *options.LEARNERS])
+    guard: StrictBool | None = None
+    step_images: StrictInt | None = None
+    learning_rate: StrictFloat | None = None
+    shadow: StrictBool | Literal["default"] | None = None
+
+
+class StreamList(BaseModel):
+    streams: list[StreamInfo]
+
+
+class NewSettings(Strict):
+    shadow: StrictBool
+
+
+class Settings(BaseModel):
+    shadow: bool
+    thumbnails: bool
+    learners: list[str] = [options.NO_LEARNER, *options.LEARNERS]
+
+
+class History(BaseModel):
+    stream: str
+    history: list[Moment]
+
+
+class Map(BaseModel):
+    stream: str
+    points: list[MapPoint]
+
+
+class Health(BaseModel):
+    status: str
+
+
+class BadImage(BaseModel):
+    index: int
+    filename: str | None
+    reason: str
+
+
+class Problem(BaseModel):
+    detail: str
+    images: list[BadImage] | None = None
+
+
+def describe_problems(errors: Sequence[Mapping[str, Any]]) -> str:
+    """pydantic's errors in a few words. Its own form would echo the whole payload."""
+    problems = [
+        f"{'.'.join(str(part)[:50] for part in error['loc']) or 'body'}: {_reword(error)}"
+        for error in errors[:_PROBLEMS_SHOWN]
+    ]
+    return "; ".join(problems) + "."
+
+
+def _reword(error: Mapping[str, Any]) -> str:
+    return "there is no such name" if error["type"] == "extra_forbidden" else str(error["msg"])

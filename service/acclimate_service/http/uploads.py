@@ -1,0 +1,100 @@
+"""Reads the images of a request: multipart, JSON with base64, or one raw body."""
+
+import asyncio
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field, ValidationError
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import Request
+
+from acclimate import ImageError
+from acclimate_service.errors import BadRequestError
+from acclimate_service.http.json_bodies import check_json_size, decode_base64
+from acclimate_service.http.schemas import Strict, describe_problems
+from acclimate_service.limits import MAX_PARTS
+
+
+@dataclass(frozen=True)
+class Upload:
+    content: bytes | ImageError
+    filename: str | None = None
+
+
+class _InMemoryParser(MultiPartParser):
+    # The limit on queued bytes bounds the memory, and a full disk must not stop predictions.
+    spool_max_size = sys.maxsize
+
+
+class Base64Images(Strict):
+    images: list[str] = Field(description="Each image in base64, bare or as a data URI.")
+
+
+# FastAPI cannot derive a body that has three forms.
+_FILE = {"type": "string", "format": "binary"}
+REQUEST_BODY: dict[str, Any] = {
+    "required": True,
+    "content": {
+        "multipart/form-data": {
+            "schema": {
+                "type": "object",
+                "required": ["images"],
+                "properties": {"images": {"type": "array", "items": _FILE}},
+            }
+        },
+        "application/json": {"schema": Base64Images.model_json_schema()},
+        "application/octet-stream": {"schema": _FILE},
+    },
+}
+
+
+async def read_uploads(request: Request) -> list[Upload]:
+    content_type = request.headers.get("content-type", "").lower()
+    if content_type.startswith("multipart/form-data"):
+        uploads = await _read_form(request)
+    else:
+        body = await request.body()
+        # `curl -d` announces JSON as a form, and no image starts with a brace.
+        if content_type.startswith("application/json") or body.startswith(b"{"):
+            uploads = await asyncio.to_thread(_read_json, body)
+        else:
+            uploads = [Upload(body)] if body else []
+    if not uploads:
+        raise BadRequestError("The request has no images: try curl -F images=@photo.jpg.")
+    return uploads
+
+
+async def _read_form(request: Request) -> list[Upload]:
+    uploads = []
+    try:
+        form = await _InMemoryParser(request.headers, request.stream(), max_files=MAX_PARTS).parse()
+    except MultiPartException as error:
+        raise BadRequestError(f"The form cannot be read: {error.message}") from None
+    try:
+        for field, value in form.multi_items():
+            if field != "images":
+                raise BadRequestError(
+                    f"Unknown form field {field[:50]!r}: send files as `images`, "
+                    "and options in the query string."
+                )
+            if isinstance(value, UploadFile):
+                uploads.append(Upload(await value.read(), (value.filename or "")[:200]))
+            else:
+                uploads.append(Upload(ImageError("text, not a file (with curl, put @ before it)")))
+    finally:
+        await form.close()
+    return uploads
+
+
+def _read_json(body: bytes) -> list[Upload]:
+    check_json_size(body)
+    try:
+        images = Base64Images.model_validate_json(body).images
+    except ValidationError as error:
+        raise BadRequestError(
+            f'{describe_problems(error.errors())} Send {{"images": ["<base64>", ...]}}, '
+            "and options in the query string."
+        ) from None
+    return [Upload(decode_base64(text)) for text in images]

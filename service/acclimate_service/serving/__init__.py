@@ -1,0 +1,1 @@
+"""The way of a request from its images to its answers, whatever carried it."""
