@@ -21,6 +21,7 @@ test: .venv/.test tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(WITH_TOOLS) $(WORKERS) $(BIN)/pytest -n auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 # The tests start their own servers, so only the programs are needed. All but Redis are optional.

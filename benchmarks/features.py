@@ -15,14 +15,15 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from tqdm import tqdm
 
-from acclimate.classifiers import Model, load_generic, load_source
 from acclimate.classifiers.folders import scan_folder
 from acclimate.classifiers.labels import Labels
+from acclimate.classifiers.loading import Model, load_generic
 from acclimate.engines.choice import choose_engine
 from acclimate.engines.devices import choose_device
 from acclimate.engines.encoder import Encoded, join_features
 from acclimate.imaging import decode_image
 from acclimate_service.cli.replay.corruptions import SEVERITY, corrupt
+from benchmarks.harness import load_model
 
 _IMAGES_A_STEP = 64
 _scan_folder = cache(scan_folder)
@@ -81,7 +82,7 @@ class FeatureCache:
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                model = (load_generic if generic else load_source)(self.locate(name))
+                model = (load_generic if generic else load_model)(self.locate(name))
                 torch.save(self._run(model, images), path.with_suffix(".partial"))
                 path.with_suffix(".partial").rename(path)
         outputs: list[Tensor] = torch.load(path)
@@ -114,7 +115,7 @@ def _read_classes(root: Path, source: str) -> Tensor:
 
 @cache
 def _read_labels(source: str) -> Labels:
-    return load_source(source).labels
+    return load_model(source).labels
 
 
 def _view(images: ImageSet, position: int, path: Path) -> Image.Image:

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 import httpx
 import psutil
@@ -18,6 +18,39 @@ import timm
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 from timm.models import save_for_hf
+
+from acclimate import Adapter
+from acclimate.classifiers.loading import SourceModel, load_source
+from acclimate.learners.online import CreateLearner
+from acclimate.options import BANK_CAPACITY, METHOD, ModelOptions, StreamSettings
+from acclimate.streams import StreamManager
+from acclimate.streams.stream import Stream, StreamConfig
+from acclimate_service.settings import Settings
+from acclimate_service.storage.opening import open_pool
+from acclimate_service.storage.pool import DurablePool
+
+
+def load_model(model: Any, **options: Any) -> SourceModel:
+    return load_source(ModelOptions(model, **options))
+
+
+def new_stream(
+    method: str = METHOD,
+    capacity: int = BANK_CAPACITY,
+    create_learner: CreateLearner | None = None,
+    **settings: Any,
+) -> Stream:
+    """One that takes features, with no models behind it."""
+    defaults = StreamSettings(method=method, **settings)
+    return Stream("test", StreamConfig(defaults, capacity, create_learner=create_learner))
+
+
+@contextlib.contextmanager
+def keep_streams(adapter: Adapter, address: str, **settings: Any) -> Iterator[DurablePool]:
+    """Puts an adapter's streams in a store, as a server's are."""
+    with open_pool(adapter.manager.factory, Settings(state=address, **settings)) as pool:
+        adapter.manager = StreamManager(pool)
+        yield pool
 
 
 def wait_until(condition: Callable[[], object], seconds: float = 60) -> None:

@@ -97,7 +97,7 @@ def _compare(model: str | Path, precision: str, paths: Sequence[Path], own: list
     found = [each.source.class_index for batch in batches for each in adapter.predict(batch)]
     rate = len(paths) / (time.perf_counter() - started)
     same = sum(a == b for a, b in zip(found, own, strict=True))
-    return [str(adapter.encoder.engines[0]), f"{same} of {len(paths)}", f"{rate:.1f}"]
+    return [str(adapter.manager.encoder.engines[0]), f"{same} of {len(paths)}", f"{rate:.1f}"]
 
 
 @torch.no_grad()

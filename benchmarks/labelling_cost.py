@@ -10,10 +10,9 @@ import torch
 from torch.nn.functional import normalize
 
 from acclimate import Adapter, options
-from acclimate.bank.search import search_torch
 from acclimate.engines.encoder import Encoded
-from acclimate.streams.stream import Stream
 from benchmarks.features import FeatureCache, assets_option, cache_option
+from benchmarks.harness import new_stream
 from benchmarks.streams import BLURRED, NOISY, TRAIN, VAL, Case
 
 _BANKS = 10
@@ -39,7 +38,7 @@ def vary_endlessly(images: Encoded, batch_size: int) -> Iterator[Encoded]:
 def main(assets: Path, cache: Path) -> None:
     case = Case("", options.MODEL, [TRAIN, VAL, NOISY, BLURRED])
     images, _, _ = case.build(FeatureCache(assets, cache), [options.GENERIC], seed=0)
-    encoder = Adapter(device="cpu").encoder
+    encoder = Adapter(device="cpu").manager.encoder
     photos = sorted((assets / "data" / VAL.folder).glob("*/*.jpg"))[:64]
     prepared = [encoder.prepare(path) for path in photos]
     encoder.encode(prepared)
@@ -53,7 +52,7 @@ def main(assets: Path, cache: Path) -> None:
         forward = 1000 * (time.perf_counter() - started) / len(prepared)
 
         capacity = options.BANK_CAPACITY
-        stream = Stream("", method=options.METHOD, bank_capacity=capacity, search=search_torch)
+        stream = new_stream(options.METHOD, capacity)
         batches, times = vary_endlessly(images, size), torch.zeros(_BANKS, capacity // size)
         for step in range(times.numel()):
             batch, started = next(batches), time.perf_counter()

@@ -7,23 +7,20 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from acclimate.bank.search import search_torch
-from acclimate.classifiers import load_source
 from acclimate.engines.devices import choose_device, has_bf16
 from acclimate.learners import Batch, find_learner
-from acclimate.learners.online import LearningSettings
 from acclimate.learners.pseudo_source import POSITIVES
 from acclimate.learners.pstarc import Pstarc, attraction, consistency, dispersion
 from acclimate.learners.trainer import Trainer
 from acclimate.options import GENERIC, LEARNERS
-from acclimate.streams.stream import Stream
 from benchmarks.features import FeatureCache
+from benchmarks.harness import load_model, new_stream
 from benchmarks.scoring import Score, score
 from benchmarks.streams import Case
 from benchmarks.variants import register_variant
 
 METHODS = ("source", "robust-knn", "consensus")
-_load_source = cache(load_source)
+_load_model = cache(load_model)
 
 
 class _Ablated(Pstarc):
@@ -85,13 +82,14 @@ class LearnerRun:
     @torch.no_grad()
     def _play(self, features: FeatureCache) -> Outcome:
         images, truth, scored = self.case.build(features, [GENERIC], seed=0)
-        source, device = _load_source(features.locate(self.case.model)), choose_device("cpu")
-        stream = Stream(
-            "", method="consensus", bank_capacity=self.case.bank_capacity, search=search_torch
-        )
-        stream.use_learner(
-            LearningSettings(learner=self.learner, guard=self.guard, step_images=self.step_images),
+        source, device = _load_model(features.locate(self.case.model)), choose_device("cpu")
+        stream = new_stream(
+            "consensus",
+            self.case.bank_capacity,
             lambda name: find_learner(name)(Trainer(source, device, bf16=has_bf16(device))),
+            learner=self.learner,
+            guard=self.guard,
+            step_images=self.step_images,
         )
         without, learned = ({name: list[Tensor]() for name in METHODS} for _ in range(2))
         in_use = 0

@@ -12,16 +12,15 @@ import click
 import torch
 from torch import Tensor
 
-from acclimate.classifiers import load_source
 from acclimate.engines.devices import choose_device, has_bf16
 from acclimate.learners.trainer import Trainer
 from acclimate.offline.collection import Collection
-from acclimate.offline.schedule import RECIPES, VOTING_METHODS, Schedule
 from acclimate.offline.training import Training
 from acclimate.offline.workspace import Workspace
-from acclimate.options import GENERIC
+from acclimate.options import GENERIC, RECIPES, VOTING_METHODS, Schedule
 from acclimate_service.cli.replay.orders import arrange
 from benchmarks.features import FeatureCache, assets_option, cache_option
+from benchmarks.harness import load_model
 from benchmarks.scoring import score
 from benchmarks.streams import PAIRS
 from benchmarks.tables import format_table
@@ -47,7 +46,7 @@ def _adapt(features: FeatureCache, pair: int, schedule: Schedule) -> float:
         _split(truth),
     )
     device = choose_device("auto")
-    trainer = Trainer(load_source(features.locate(model)), device, bf16=has_bf16(device))
+    trainer = Trainer(load_model(features.locate(model)), device, bf16=has_bf16(device))
     training = Training(trainer, Collection([paths[at] for at in seen], generic[seen]), schedule)
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from acclimate.bank.search import search_torch
 from acclimate.bank.suggestions import suggest_rows
 from acclimate.engines.encoder import Encoded
 from acclimate.options import GENERIC
-from acclimate.streams.stream import Stream
 from acclimate_service.cli.replay.feedback import Feedback, Labeller
 from acclimate_service.cli.replay.report import class_mean
+from benchmarks.harness import new_stream
 
 _CALIBRATION_BINS = 15
 
@@ -34,9 +33,7 @@ class Score:
 
 def play(images: Encoded, truth: Tensor, setup: Setup, *, bank_capacity: int, seed: int) -> Tensor:
     """The class probabilities that each image got when it arrived."""
-    stream = Stream(
-        "benchmark", method=setup.method, bank_capacity=bank_capacity, search=search_torch
-    )
+    stream = new_stream(setup.method, bank_capacity)
     labeller = Labeller(setup.feedback, classes=images.logits.shape[1], seed=seed)
     answers = []
     for positions in torch.arange(len(images)).split(setup.batch_size):

@@ -24,7 +24,7 @@ def _enlarge(path: Path) -> bytes:
 
 @torch.no_grad()
 def _compare(adapter: Adapter, files: Sequence[bytes]) -> Iterator[list[str]]:
-    source = adapter.encoder.source
+    source = adapter.manager.encoder.source
     crops = [source.preprocessing.crop(Image.open(io.BytesIO(f)).convert("RGB")) for f in files]
     normalise = source.preprocessing.normaliser()
     outputs = torch.cat([source.network(normalise(crop[None]))[0] for crop in crops])

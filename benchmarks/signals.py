@@ -14,13 +14,13 @@ import click
 import numpy as np
 import torch
 
-from acclimate.bank.search import search_torch
 from acclimate.engines.encoder import Encoded
 from acclimate.options import BANK_CAPACITY, GENERIC, MODEL
 from acclimate.signals.recent_answers import WINDOW
 from acclimate.streams.stream import Stream
 from benchmarks import streams
 from benchmarks.features import FeatureCache, assets_option, cache_option
+from benchmarks.harness import new_stream
 from benchmarks.streams import Case
 from benchmarks.tables import format_table
 
@@ -30,7 +30,7 @@ _STEADY_SEEDS = 10
 
 def play(images: Encoded, method: str, batch_size: int = 32) -> Iterator[tuple[Stream, list[int]]]:
     """After each batch: the stream, and every adapted answer so far."""
-    stream = Stream("", method=method, bank_capacity=BANK_CAPACITY, search=search_torch)
+    stream = new_stream(method, BANK_CAPACITY)
     answers: list[int] = []
     for positions in torch.arange(len(images)).split(batch_size):
         answers += stream.answer(images.select(positions.tolist())).probabilities.argmax(1).tolist()

@@ -3,6 +3,14 @@
 import sqlite3
 from contextlib import closing, contextmanager
 
+from acclimate.types import StreamKey
+from acclimate_service.storage.opening import open_store
+
+
+def read_parts(backend, name="default"):
+    with closing(open_store(backend.address)) as store:
+        return store.read(StreamKey("", name))[1]
+
 
 class Folder:
     def __init__(self, root):

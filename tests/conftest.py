@@ -2,6 +2,7 @@ import hashlib
 import os
 import tarfile
 import threading
+from contextlib import contextmanager
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
@@ -11,7 +12,8 @@ from hypothesis import settings
 from torchvision.datasets import Imagenette
 
 import acclimate
-from benchmarks.harness import RedisServer, save_random_model, serving
+from acclimate_service.storage import writer
+from benchmarks.harness import RedisServer, keep_streams, save_random_model, serving
 from tests.backends import Folder
 from tests.helpers import CLASSES, picture, skip_outside_ci
 from tests.toy import save_toy_model
@@ -40,6 +42,20 @@ def backend(request, tmp_path):
     """A real store: `address` is for --state, and `broken()` makes it fail for a while."""
     with {"sqlite": Folder, "redis": RedisServer}[request.param](tmp_path) as running:
         yield running
+
+
+@pytest.fixture
+def durable(tiny, backend, monkeypatch):
+    """Starts an adapter on the store. The background work of its `pool` is done often."""
+    monkeypatch.setattr(writer, "_TICK_SECONDS", 0.05)
+
+    @contextmanager
+    def start(server=None, **settings):
+        adapter = acclimate.Adapter(**tiny | settings, precision="fp32")
+        with keep_streams(adapter, backend.address, **server or {}) as adapter.pool:
+            yield adapter
+
+    return start
 
 
 @pytest.fixture(scope="session")

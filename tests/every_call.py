@@ -4,6 +4,7 @@ import pytest
 
 from acclimate import Adapter, options
 from acclimate.streams.journal import Journal
+from acclimate.types import StreamKey
 from tests.helpers import encoded, picture, with_crops
 
 
@@ -15,14 +16,16 @@ def check_against_the_cpu(model, generic, device):
 def _play(model, generic, device):
     settings = {"precision": "fp32", "bank_capacity": 256, "thumbnails": True}
     adapter = Adapter(model, generic=generic, device=device, **settings)
-    adapter.encoder.crops_on_device = True
+    adapter.manager.encoder.crops_on_device = True
     for method in options.METHODS:
         adapter.configure(method, method=method)
         for seed in range(6):
             batch = with_crops(encoded(64, seed, classes=3, device=device))
             if seed > 2:
                 batch = batch.select(sorted(range(64), key=lambda at: at % 3))
-            answers = adapter.answer(batch, stream=method, top_k=3, explain=True)
+            answers = adapter.manager.answer(
+                StreamKey("", method), batch, top_k=3, explain=True
+            ).predictions
             yield sum(each.confidence for each in answers) / len(answers)
             adapter.feedback({answers[0].id: 0}, stream=method)
         yield _look_around(adapter, method)
@@ -37,7 +40,8 @@ def _play(model, generic, device):
 
 def _look_around(adapter, name):
     assert adapter.suggest(stream=name)
-    assert adapter.map(name)
-    with adapter.registry.use(adapter.key(name)) as stream:
-        restored = adapter.factory.restore(name, Journal(stream).collect(bulk=True)).stream
+    assert adapter.manager.map(StreamKey("", name))
+    with adapter.manager.pool.use(StreamKey("", name)) as stream:
+        parts = Journal(stream).collect(bulk=True, final=True)
+        restored = adapter.manager.factory.restore(name, parts, {}).stream
     return restored.describe().signals.drift.distance

@@ -16,14 +16,12 @@ from PIL import Image
 from torch import nn
 from torch.nn.functional import normalize
 
-from acclimate.bank.search import search_torch
-from acclimate.classifiers import load_source
 from acclimate.engines.encoder import Encoded
 from acclimate.imaging.preprocessing import Preprocessing
 from acclimate.learners import find_learner
 from acclimate.learners.trainer import Trainer
-from acclimate.streams.stream import Stream
-from benchmarks.harness import command
+from benchmarks import harness
+from benchmarks.harness import command, load_model
 
 CLASSES = ["cat", "Dog", "crème brûlée"]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -85,8 +83,8 @@ def encoded(count, seed=0, classes=5, device="cpu"):
     return Encoded(ids, logits.to(device), cluster(24, 2.0), cluster(64, 0.8))
 
 
-def new_stream(method="consensus", capacity=2048):
-    return Stream("test", method=method, bank_capacity=capacity, search=search_torch)
+def new_stream(method="consensus", capacity=2048, create_learner=None, **settings):
+    return harness.new_stream(method, capacity, create_learner or create_toy_learner, **settings)
 
 
 def answer(stream, images, batch_size=None):
@@ -127,7 +125,7 @@ def toy_module(classes=5):
 
 
 TOY_PREPROCESSING = Preprocessing(size=(4, 4))
-_toy_source = load_source(toy_module(), preprocessing=TOY_PREPROCESSING)
+_toy_source = load_model(toy_module(), preprocessing=TOY_PREPROCESSING)
 
 
 def create_toy_learner(name):

@@ -1,3 +1,4 @@
+import dataclasses
 import inspect
 import io
 import subprocess
@@ -11,6 +12,7 @@ import timm
 import torch
 
 import acclimate
+from acclimate.types import StreamKey
 from tests.every_call import check_against_the_cpu
 from tests.helpers import CLASSES, DEVICES, needs_cuda, picture, pictures, saved
 from tests.toy import clustered
@@ -18,7 +20,20 @@ from tests.toy import clustered
 ERRORS = """Acclimate BadImages Feedback Image Label Model Request Setting State TooManyStreams
     UnknownStream"""
 TYPES = """Adapter AsyncClient ClassScore Client ModelInfo Neighbour Prediction Preprocessing
-    Signals StreamInfo"""
+    Signals StreamInfo Decoding Folder Labels decode_image encode_image find_images retrain
+    scan_folder"""
+FIELDS = {
+    "Prediction": "id label class_index confidence top source adapted shadow neighbours",
+    "ClassScore": "label class_index confidence",
+    "Neighbour": "id weight",
+    "Signals": """window drift estimated_accuracy changed_share class_mix commonest_changes
+        repeated_share""",
+    "StreamInfo": """name method bank_size bank_capacity labels images changed learner guard
+        step_images learning_rate steps rollbacks learner_in_use shadow own_shadow signals
+        measured_accuracy overrides""",
+    "ModelInfo": """model generic method learner device precision engines labels aliases weights
+        preprocessing assumed_preprocessing outputs shadow_engine bit_depth bands""",
+}
 CALLS = {
     "predict": "images stream top_k explain",
     "feedback": "labels stream",
@@ -26,7 +41,7 @@ CALLS = {
     "streams": "search limit",
     "describe": "stream",
     "history": "stream",
-    "configure": "stream method learner guard step_images learning_rate shadow",
+    "configure": "stream settings",
     "forget": "stream",
     "set_shadow": "shadow",
     "model": "",
@@ -42,6 +57,20 @@ def test_the_public_names_and_calls_are_these():
             name: list(inspect.signature(getattr(kind, name)).parameters)[1:] for name in CALLS
         }
         assert found == {name: each.split() for name, each in CALLS.items()}
+
+
+def test_the_keywords_and_the_fields_of_replies_are_these():
+    assert " ".join(inspect.signature(acclimate.Adapter).parameters) == (
+        "model checkpoint checkpoint_key labels preprocessing outputs bit_depth bands generic "
+        "device precision decode_memory method learner guard step_images learning_rate "
+        "bank_capacity max_streams stream_memory search shadow thumbnails"
+    )
+    settings = [field.name for field in dataclasses.fields(acclimate.options.StreamSettings)]
+    assert list(acclimate.options.Overrides.__annotations__) == [*settings, "shadow"]
+    for kind, names in FIELDS.items():
+        assert [
+            field.name for field in dataclasses.fields(getattr(acclimate, kind))
+        ] == names.split()
 
 
 def test_the_library_needs_none_of_the_services_packages(tiny):
@@ -122,7 +151,8 @@ def test_streams_never_influence_each_other_and_forgetting_restores(toy):
     assert [each.class_index for each in adapter.predict(images, stream="a")] == [0, 1, 2] * 10
     assert [each.class_index for each in first] != [0, 1, 2] * 10
     assert adapter.predict(images, stream="b") == first
-    assert adapter.for_owner("bob").predict(images, stream="a") == first
+    bobs, batch = StreamKey("bob", "a"), adapter.manager.encode(images, exact=False)
+    assert adapter.manager.answer(bobs, batch, top_k=5, explain=False).predictions == first
     adapter.forget("a")
     assert adapter.predict(images, stream="a") == first
 
@@ -146,7 +176,9 @@ def test_several_extractors_weigh_the_same(tiny):
     adapter = acclimate.Adapter(
         tiny["model"], generic=[tiny["generic"], tiny["model"]], precision="fp32"
     )
-    features = adapter.encoder.encode([adapter.encoder.prepare(picture())]).generic_features
+    features = adapter.manager.encoder.encode(
+        [adapter.manager.encoder.prepare(picture())]
+    ).generic_features
     assert features[0, :64].square().sum().item() == pytest.approx(0.5, abs=1e-4)
 
 

@@ -13,8 +13,7 @@ from torchvision import transforms
 
 import acclimate
 from acclimate import ModelError, Preprocessing
-from acclimate.classifiers import load_source
-from benchmarks.harness import serving
+from benchmarks.harness import load_model, serving
 from tests.helpers import CLASSES, picture
 
 TAGGED = "test_resnet.r160_in1k"
@@ -42,7 +41,7 @@ def under(prefix, weights):
 def load(tmp_path):
     def load(saved, model=TAGGED, **options):
         torch.save(saved, tmp_path / "w.pth")
-        return load_source(model, checkpoint=tmp_path / "w.pth", **options)
+        return load_model(model, checkpoint=tmp_path / "w.pth", **options)
 
     return load
 
@@ -175,7 +174,7 @@ def test_a_checkpoint_cannot_run_code(tmp_path):
 
     (tmp_path / "w.pth").write_bytes(pickle.dumps(Payload(), protocol=2))
     with pytest.raises(ModelError, match="plain state dict"):
-        load_source("test_resnet", checkpoint=tmp_path / "w.pth")
+        load_model("test_resnet", checkpoint=tmp_path / "w.pth")
     assert not (tmp_path / "ran").exists()
 
 

@@ -54,7 +54,7 @@ def test_the_extractors_cosine_scale_and_width_do_not_matter():
 def test_it_can_take_over_another_methods_bank():
     stream, images = new_stream("knn"), biased()
     answer(stream, images.select(range(500)))
-    stream.use_method("consensus")
+    stream.configure({"method": "consensus"})
     assert accuracy(answer(stream, images.select(range(500, 600)), 1), TRUTH[500:]) > 0.95
 
 

@@ -70,9 +70,9 @@ def reader(model, tiny, server, imagenette, tmp_path, monkeypatch):
     for name, value in (small | {"model": model}).items():
         monkeypatch.setenv(f"ACCLIMATE_{name.upper()}", value)
     for name, value in small.items():
-        monkeypatch.setitem(acclimate.Adapter.__init__.__kwdefaults__, name, value)
-    monkeypatch.setattr(acclimate.options, "METHODS", dict(acclimate.options.METHODS))
-    monkeypatch.setattr("acclimate.methods.METHODS", acclimate.options.METHODS)
+        monkeypatch.setitem(acclimate.options.Options.__init__.__kwdefaults__, name, value)
+    # So that the method which an example adds is removed again.
+    monkeypatch.setitem(acclimate.options.METHODS, "generic-knn", "")
     (seen,) = server.post("/predict?stream=door-3", files=files(9)).json()["predictions"]
     address = server.base_url.netloc.decode()
     return {"localhost:8000": address, "5f0c...": seen["id"], "resnet50.a1_in1k": model}

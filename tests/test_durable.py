@@ -6,37 +6,22 @@ import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
+import torch
 
 import acclimate
-from acclimate_service.storage import Write, keeper
-from acclimate_service.storage.keeping import keep_streams
+from acclimate.types import StreamKey
+from acclimate_service.storage import Write, writer
 from acclimate_service.storage.opening import open_store
+from acclimate_service.storage.redis_store import RedisStore
+from acclimate_service.storage.sqlite_store import SqliteStore
 from benchmarks.faults.kills import kill_repeatedly
 from benchmarks.harness import RedisServer, serving, wait_until
+from tests.backends import read_parts
 from tests.helpers import files, picture, pictures
 from tests.toy import clustered
-
-
-@pytest.fixture
-def durable(tiny, backend, monkeypatch):
-    """Starts an adapter on the store. Its `keeper` does the background work, and does it often."""
-    monkeypatch.setattr(keeper, "_TICK_SECONDS", 0.05)
-
-    @contextmanager
-    def start(**settings):
-        adapter = acclimate.Adapter(**tiny | settings, precision="fp32")
-        with keep_streams(adapter, backend.address) as adapter.keeper:
-            yield adapter
-
-    return start
-
-
-def read_parts(backend, name="default"):
-    with closing(open_store(backend.address)) as store:
-        return store.read(acclimate.options.StreamKey("", name))[1]
 
 
 def test_a_restart_keeps_banks_labels_settings_weights_and_deletions(durable, adapter):
@@ -44,7 +29,7 @@ def test_a_restart_keeps_banks_labels_settings_weights_and_deletions(durable, ad
         adapter.configure(method="knn", learner="pstarc", guard=False, step_images=4)
         while (
             not adapter.describe().steps
-            or adapter.registry.streams["", "default"].learning.gathered
+            or adapter.manager.pool.streams["", "default"].learning.gathered
         ):
             (last,) = adapter.predict(picture(adapter.describe().images))
         adapter.feedback({last.id: "dog"})
@@ -82,17 +67,48 @@ def test_new_defaults_reach_stored_streams_but_undo_no_choice_and_no_learning(du
         assert settings(second, "plain") == ("knn", "tent")
         assert settings(second, "chosen") == ("lame", "none")
     with durable() as third:
-        assert settings(third, "plain") == ("consensus", "tent")
+        assert settings(third, "plain") == ("consensus", "none")
+
+
+def test_a_learner_follows_the_server_and_its_weights_outlast_any_other_option(durable):
+    def look(adapter):
+        (listed,) = adapter.streams()
+        assert listed == adapter.describe()
+        adapter.predict(picture())
+        learning = adapter.manager.pool.streams["", "default"].learning
+        info = adapter.describe()
+        shown = info.learner, info.guard, info.step_images
+        assert (listed.learner, listed.guard, listed.step_images) == shown
+        return *shown, info.steps, learning and learning.learner.tensors()
+
+    with durable(learner="tent", guard=False, step_images=4) as first:
+        first.configure(learning_rate=0.01)
+        first.predict(pictures(*range(12)))
+        *_, steps, weights = look(first)
+        assert steps > 1
+    with durable() as second:
+        assert look(second) == ("none", True, 64, 0, None)
+    with durable(learner="bn", guard=False, step_images=2) as third:
+        third.predict(pictures(*range(20, 30)))
+        assert look(third)[3] > 1
+    with durable(learner="tent", step_images=8) as fourth:
+        *settings, kept = look(fourth)
+        assert settings == ["tent", True, 8, steps]
+        torch.testing.assert_close(kept, weights)
+        assert fourth.describe().learning_rate == 0.01
+        fourth.configure(learner="none")
+    with durable() as fifth:
+        assert fifth.configure(learner="bn").steps == fifth.configure(learner="tent").steps == 0
 
 
 def test_idle_streams_leave_memory_and_come_back(durable, adapter, monkeypatch):
     with durable(stream_memory=1) as small:
         for number in range(80):
             small.predict(picture(number), stream=str(number))
-            assert small.registry.bytes_held < 1.1 * 2**20
-        assert len(small.registry.streams) < len(small.streams()) == 80
-        monkeypatch.setattr(keeper, "IDLE_SECONDS", 0)
-        wait_until(lambda: not small.registry.streams)
+            assert small.manager.pool.bytes_held <= 2**20
+        assert len(small.manager.pool.streams) < len(small.streams()) == 80
+        monkeypatch.setattr(writer, "IDLE_SECONDS", 0)
+        wait_until(lambda: not small.manager.pool.streams)
         adapter.predict(picture(0))
         assert small.predict(picture(1), stream="0") == adapter.predict(picture(1))
         assert small.describe("0").bank_size == 2
@@ -116,7 +132,7 @@ def test_while_the_store_fails_predictions_go_on_and_it_catches_up(durable, back
         with backend.broken():
             for stream in ("default", "new", "asleep"):
                 assert len(adapter.predict(pictures(2, 3), stream=stream)) == 2
-            wait_until(lambda: adapter.keeper.is_failing)
+            wait_until(lambda: adapter.pool.health.is_failing)
             for change in (
                 lambda: adapter.feedback({first.id: "cat"}),
                 lambda: adapter.configure(method="knn"),
@@ -125,7 +141,7 @@ def test_while_the_store_fails_predictions_go_on_and_it_catches_up(durable, back
                 with pytest.raises(acclimate.StateError):
                     change()
             assert (adapter.describe().labels, adapter.describe().method) == (0, "consensus")
-        wait_until(lambda: not (adapter.keeper.is_failing or adapter.keeper.count_unsaved()))
+        wait_until(lambda: not (adapter.pool.health.is_failing or adapter.pool.count_unsaved()))
         assert "row/2" in read_parts(backend)
     assert "feedback is refused" in caplog.text
     with durable() as later:
@@ -138,9 +154,11 @@ def test_a_damaged_stream_is_answered_but_never_overwritten(durable, backend):
         first.predict(pictures(1, 2))
     damaged = read_parts(backend) | {"row/1": b"rotten"}
     with closing(open_store(backend.address)) as store:
-        store.acquire(first.key("default"), "vandal")
+        store.acquire(StreamKey("", "default"), "vandal")
         store.write(
-            first.key("default"), "vandal", Write(damaged, store.summarise(first.key("default")))
+            StreamKey("", "default"),
+            "vandal",
+            Write(damaged, store.summarise(StreamKey("", "default"))),
         )
         store.renew("vandal", 0)
     with durable() as second:
@@ -157,7 +175,7 @@ def test_other_weights_are_refused_and_the_state_is_left(durable, backend, tiny)
     with durable() as first:
         first.predict(picture())
     before = read_parts(backend)
-    module = first.encoder.source.network.model
+    module = first.manager.encoder.source.network.model
     module.fc.bias.data += 1e-3
     with pytest.raises(acclimate.StateError, match="other weights"), durable(model=module):
         pass
@@ -181,8 +199,9 @@ def test_labels_follow_their_names_when_the_list_is_reordered(durable):
 def test_labels_that_were_stored_without_names_are_never_misread(durable, monkeypatch):
     names = ["giraffe", "horse", "dog"]
     with monkeypatch.context() as patch:
-        patch.setattr("acclimate.streams.stream.Stream.name_labels", lambda stream: {})
-        patch.setattr("acclimate_service.storage.keeping.recall_class_names", lambda *_: [])
+        patch.setattr("acclimate.streams.stream.Stream._name_labels", lambda stream: {})
+        for store in (RedisStore, SqliteStore):
+            patch.setattr(store, "claim_class_names", lambda *_: "[]")
         with durable(labels=names) as first:
             (prediction,) = first.predict(picture())
             first.feedback({prediction.id: (given := names[prediction.class_index - 1])})
@@ -211,7 +230,7 @@ def test_one_server_at_a_time_writes_a_stream(durable):
             with pytest.raises(acclimate.StateError, match="Another server"):
                 second.feedback({prediction.id: "dog"})
             first.predict(picture(4))
-        wait_until(lambda: not second.keeper.count_unsaved())
+        wait_until(lambda: not second.pool.count_unsaved())
         info = second.feedback({prediction.id: "dog"})
     assert (info.bank_size, info.labels) == (2, 1)
 
@@ -231,14 +250,14 @@ def test_a_label_that_waits_behind_a_failing_write_is_stored(durable, backend, m
     with durable() as adapter, backend.connect() as redis:
         (first,) = adapter.predict(picture(1))
         adapter.feedback({})
-        write, writing = adapter.keeper.store.write, threading.Event()
+        write, writing = adapter.pool.store.write, threading.Event()
 
         def write_late(*arguments):
             writing.set()
             time.sleep(0.3)
             return write(*arguments)
 
-        monkeypatch.setattr(adapter.keeper.store, "write", write_late)
+        monkeypatch.setattr(adapter.pool.store, "write", write_late)
         redis.flushall()
         adapter.predict(picture(2))
         assert writing.wait(60)
@@ -262,13 +281,13 @@ def test_a_full_redis_refuses_feedback_and_lets_streams_be_deleted(durable, back
 
 
 def test_a_sparse_stream_keeps_the_images_of_its_next_step(durable, monkeypatch):
-    monkeypatch.setattr(keeper, "IDLE_SECONDS", 0)
+    monkeypatch.setattr(writer, "IDLE_SECONDS", 0)
     with durable() as adapter:
         adapter.configure(learner="bn", step_images=4)
         for seed in range(4):
             adapter.predict(picture(seed))
             adapter.predict(picture(), stream="plain")
-            wait_until(lambda: adapter.key("plain") not in adapter.registry.streams)
+            wait_until(lambda: StreamKey("", "plain") not in adapter.manager.pool.streams)
         assert adapter.describe().steps == 1
 
 
@@ -277,11 +296,11 @@ def test_a_full_database_refuses_feedback_and_loses_nothing(durable, backend):
     with durable() as adapter:
         (first,) = adapter.predict(picture())
         adapter.feedback({})
-        adapter.keeper.store._database.execute("PRAGMA max_page_count = 1")
+        adapter.pool.store._file._database.execute("PRAGMA max_page_count = 1")
         adapter.predict(pictures(*range(1, 100)))
         with pytest.raises(acclimate.StateError, match="full"):
             adapter.feedback({first.id: "cat"})
-        adapter.keeper.store._database.execute("PRAGMA max_page_count = 100000")
+        adapter.pool.store._file._database.execute("PRAGMA max_page_count = 100000")
     with closing(sqlite3.connect(f"{backend.address}/streams.sqlite")) as database:
         assert database.execute("PRAGMA integrity_check").fetchone() == ("ok",)
     assert "row/99" in read_parts(backend)

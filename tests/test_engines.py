@@ -16,13 +16,14 @@ from PIL import Image
 from torch import nn
 
 import acclimate
-from acclimate.classifiers import load_generic, load_source
+from acclimate.classifiers.loading import load_generic
 from acclimate.engines import cache, choice, graphs
 from acclimate.engines.eager import EagerEngine
 from acclimate.engines.int8_convolutions import quantise_convolutions
 from acclimate.imaging import decode_image
 from acclimate.imaging.device_crops import Canvas
 from acclimate.imaging.synthetic import draw_check_crops
+from benchmarks.harness import load_model
 from tests.helpers import DEVICES, needs_cuda, picture, pictures
 
 CPU = torch.device("cpu")
@@ -40,7 +41,7 @@ def test_an_engine_agrees_with_fp32_and_no_image_depends_on_its_batch(device, pr
         pytest.skip("no bf16 here")
     torch.manual_seed(0)
     # A GPU machine may have no way to download weights.
-    model = load_source(timm.create_model("resnet18", pretrained=device.type == "cpu"))
+    model = load_model(timm.create_model("resnet18", pretrained=device.type == "cpu"))
     crops, engine = draw_check_crops(model.preprocessing)[:11], pkgutil.resolve_name(path)
     engine = engine(model, device, precision)
     outputs, references = engine.run(crops), EagerEngine(model, device, "fp32").run(crops)
@@ -54,7 +55,7 @@ def test_an_engine_agrees_with_fp32_and_no_image_depends_on_its_batch(device, pr
 @pytest.mark.parametrize("name", ["mobilenetv3_large_100.ra_in1k", "efficientnet_b0.ra_in1k"])
 def test_auto_turns_down_int8_for_a_model_that_it_spoils(name, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "acclimate")
-    model = load_source(name)
+    model = load_model(name)
     first = choice.choose_engine(model, CPU, "auto")
     assert first.precision != "int8"
     assert "int8-VinoEngine agrees 0." in caplog.text
@@ -70,7 +71,7 @@ def cached(tiny, tmp_path, monkeypatch):
     """A model, and the folder in which its engine has been cached."""
     monkeypatch.setenv("ACCLIMATE_CACHE", str(tmp_path))
     monkeypatch.setitem(choice.ENGINES, "cpu", choice.ENGINES["cpu"][-1:])
-    choice.choose_engine(model := load_source(tiny["model"]), CPU, "auto")
+    choice.choose_engine(model := load_model(tiny["model"]), CPU, "auto")
     return model, tmp_path
 
 
@@ -110,7 +111,7 @@ def test_auto_keeps_int8_for_the_default_extractor():
 
 
 def test_int8_calibrated_on_made_up_pictures_holds_on_real_ones(assets):
-    model = load_source("resnet18.a1_in1k")
+    model = load_model("resnet18.a1_in1k")
     paths = sorted((assets / "data/imagenet20/val").glob("*/*.jpg"))[::25]
     crops = torch.stack([model.preprocessing.crop(decode_image(path)) for path in paths])
     reference = EagerEngine(model, CPU, "fp32").run(crops)[0]
@@ -126,7 +127,7 @@ def test_convolutions_get_unsigned_inputs_only_after_a_relu(activation):
     torch.manual_seed(0)
     stem = nn.Conv2d(3, 8, 8, stride=8), nn.BatchNorm2d(8), activation()
     head = nn.Conv2d(8, 5, 3, padding="same", dilation=2), nn.AdaptiveAvgPool2d(1), nn.Flatten()
-    model = load_source(nn.Sequential(*stem, *head), preprocessing=acclimate.Preprocessing(size=64))
+    model = load_model(nn.Sequential(*stem, *head), preprocessing=acclimate.Preprocessing(size=64))
     network = quantise_convolutions(model)
     assert (network is None) == (activation is nn.SiLU)
     if network:
@@ -138,7 +139,7 @@ def test_convolutions_get_unsigned_inputs_only_after_a_relu(activation):
 
 
 def test_a_plain_module_is_converted():
-    model = load_source(
+    model = load_model(
         nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 3)),
         preprocessing="imagenet",
     )
@@ -154,7 +155,7 @@ class Branching(nn.Module):
 
 
 def test_a_module_that_branches_on_pixels_is_not_traced():
-    model = load_source(Branching(), preprocessing="imagenet")
+    model = load_model(Branching(), preprocessing="imagenet")
     black = torch.zeros(1, 3, 224, 224, dtype=torch.uint8)
     assert (choice.choose_engine(model, CPU, "auto").run(black)[0] > 0).all()
     with pytest.raises(acclimate.SettingError, match="cannot run in int8"):
@@ -182,7 +183,7 @@ class ReplayedOnTheCpu(graphs.GraphEngine):
 def test_buckets_pad_a_batch_and_earlier_outputs_survive_later_passes():
     torch.manual_seed(0)
     module = nn.Sequential(nn.Flatten(), nn.Linear(48, 3))
-    model = load_source(module, preprocessing=acclimate.Preprocessing(size=4))
+    model = load_model(module, preprocessing=acclimate.Preprocessing(size=4))
     engine, crops = ReplayedOnTheCpu(model, CPU, "fp32"), torch.randint(256, (19, 3, 4, 4)).byte()
     torch.testing.assert_close(engine.run(crops), EagerEngine(model, CPU, "fp32").run(crops))
 
@@ -210,7 +211,7 @@ def test_the_device_crops_as_timm_does(device, sizes, crop_pct, interpolation):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_large_and_small_pictures_keep_their_places_in_a_batch(tiny, device):
-    encoder = acclimate.Adapter(**tiny, device=device, precision="fp32").encoder
+    encoder = acclimate.Adapter(**tiny, device=device, precision="fp32").manager.encoder
     images = [picture(seed, (900, 700) if seed % 3 == 0 else (90, 70)) for seed in range(7)]
     batches = []
     for encoder.crops_on_device in (False, True):

@@ -12,20 +12,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acclimate import StateError, options
-from acclimate.learners.online import LearningSettings
-from acclimate.options import StreamKey
 from acclimate.streams.journal import Journal
+from acclimate.types import StreamKey
 from acclimate_service.storage.opening import open_store
-from tests.helpers import answer, create_toy_learner, encoded, new_stream, with_crops
+from tests.helpers import answer, encoded, new_stream, with_crops
 
 SAMPLE = Path(__file__).parent / "stored" / "format-1"
 
 
-def restore(parts):
-    def create_stream(name, method, capacity):
-        return new_stream(method, capacity)
-
-    return Journal.restore("test", parts, create_stream, create_toy_learner, torch.device("cpu"))
+def restore(parts, **defaults):
+    return Journal.restore(new_stream(**defaults), parts, torch.device("cpu"), {})
 
 
 def apply(parts, changes):
@@ -38,11 +34,13 @@ ACTIONS = st.one_of(
     st.tuples(st.just("method"), st.sampled_from(list(options.METHODS))),
     st.tuples(st.just("learner"), st.sampled_from(["none", *options.LEARNERS])),
     st.tuples(st.just("store"), st.booleans()),
+    st.tuples(st.just("failed write"), st.booleans()),
+    st.tuples(st.just("undone change"), st.sampled_from(["none", "bn"])),
     st.tuples(st.just("restart"), st.none()),
 )
 
 
-@settings(max_examples=25)
+@settings(max_examples=60)
 @given(st.lists(ACTIONS, min_size=4, max_size=14))
 @torch.no_grad()
 def test_restarts_change_no_answer(actions):
@@ -53,20 +51,27 @@ def test_restarts_change_no_answer(actions):
             images = with_crops(encoded(value, seed))
             torch.testing.assert_close(*(answer(stream, images) for stream in streams))
         elif action in ("store", "restart"):
-            parts = apply(parts, journal.collect(bulk=value is not False))
+            parts = apply(parts, journal.collect(bulk=bool(value), final=action == "restart"))
             journal = restore(parts) if action == "restart" else journal
+        elif action == "failed write":
+            journal.mark_unsaved(journal.collect(bulk=value))
+        elif action == "undone change":
+            before = (stream := journal.stream).state_dict()
+            stream.configure({"learner": value, "method": "lame"})
+            stream.set_labels(dict.fromkeys(stream.bank.ids[:3], 1))
+            journal.mark_unsaved(journal.collect(bulk=False))
+            stream.load_state_dict(before)
         for stream in streams:
             if action == "label" and stream.bank:
                 stream.set_labels({stream.bank.ids[-1]: value})
             elif action == "method":
-                stream.use_method(value)
+                stream.configure({"method": value})
             elif action == "learner":
                 # Whole steps only: images that are still being gathered are not stored.
-                chosen = LearningSettings(learner=value, guard=False, step_images=8)
-                stream.use_learner(chosen, create_toy_learner)
+                stream.configure({"learner": value, "guard": False, "step_images": 8})
     assert journal.stream.describe() == steady.describe()
-    parts = apply(parts, journal.collect(bulk=True))
-    assert parts.keys() == Journal(steady).collect(bulk=True).keys()
+    parts = apply(parts, journal.collect(bulk=True, final=True))
+    assert parts.keys() == Journal(steady).collect(bulk=True, final=True).keys()
 
 
 def test_only_new_rows_are_written():
@@ -77,10 +82,20 @@ def test_only_new_rows_are_written():
     assert set(journal.collect(bulk=True)) == {"head", "row/300", "row/301"}
 
 
+def test_with_many_classes_writes_stay_in_proportion_to_the_new_rows():
+    journal, images, written = Journal(stream := new_stream()), encoded(240), 0
+    images = replace(images, logits=torch.nn.functional.pad(images.logits, (0, 19_995), value=-9))
+    for start in range(0, 240, 8):
+        answer(stream, images.select(range(start, start + 8)))
+        written += sum(len(each) for each in journal.collect(bulk=True).values())
+    assert stream.find_method("consensus").count_bytes() > 2 * 240 * 80_000
+    assert written < 2.1 * 240 * 80_000
+
+
 @torch.no_grad()
 def test_fits_and_weights_that_lag_behind_the_bank_still_open():
     journal = Journal(stream := new_stream())
-    stream.use_learner(LearningSettings(learner="pstarc", step_images=20), create_toy_learner)
+    stream.configure({"learner": "pstarc", "step_images": 20})
     answer(stream, with_crops(encoded(100)))
     parts = journal.collect(bulk=True)
     answer(stream, with_crops(encoded(300, seed=1)))
@@ -104,13 +119,15 @@ def test_the_sample_of_format_1_opens_whole(tmp_path):
     """Never write the sample again: it stands for what users have stored."""
     expected = json.loads((SAMPLE / "expected.json").read_text())
     with closing(open_store(str(shutil.copytree(SAMPLE, tmp_path / "state")))) as store:
-        stream = restore(store.read(StreamKey("", "test"))[1]).stream
+        # The options of the server that wrote it.
+        defaults = vars(options.StreamSettings.pick(expected["stream"]))
+        stream = restore(store.read(StreamKey("", "test"))[1], **defaults).stream
     assert vars(stream.describe()).items() >= expected["stream"].items()
     assert stream.bank.label[stream.bank.is_labelled].tolist() == expected["labels"]
     weights = stream.learning.learner.tensors()
     assert {name: float(each.sum()) for name, each in weights.items()} == pytest.approx(
         expected["weights"], abs=1e-4
     )
-    stream.use_learner(replace(stream.settings, learner="none"), create_toy_learner)
+    stream.configure({"learner": "none"})
     rows = torch.arange(len(stream.bank))
     assert stream.find_method("consensus").predict(rows).argmax(1).tolist() == expected["classes"]

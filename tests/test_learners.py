@@ -9,11 +9,11 @@ from torch.nn.functional import normalize
 
 import acclimate
 from acclimate import options
-from acclimate.classifiers import load_source
 from acclimate.imaging.augment import Augmentation
 from acclimate.learners import Batch, pstarc, roid
 from acclimate.learners.pseudo_source import PseudoSource, generation_loss
 from acclimate.learners.trainer import Trainer
+from benchmarks.harness import load_model
 from tests.helpers import (
     DEVICES,
     TOY_PREPROCESSING,
@@ -153,7 +153,7 @@ def test_strong_views_follow_the_generator_and_some_are_grey():
 )
 @torch.no_grad()
 def test_the_head_of_any_timm_family_is_found(name):
-    source = load_source(timm.create_model(name, num_classes=2))
+    source = load_model(timm.create_model(name, num_classes=2))
     trainer = Trainer(source, CPU, bf16=False)
     logits, features = trainer.run(
         torch.stack(list(map(source.preprocessing.crop, pictures(1, 2))))

@@ -11,7 +11,6 @@ import torch
 import acclimate
 from acclimate import options
 from acclimate.learners import Learner
-from acclimate.learners.online import LearningSettings
 from tests.helpers import (
     CLASSES,
     TOY_PREPROCESSING,
@@ -52,9 +51,7 @@ class Scripted(Learner):
 
 
 def scripted_stream(say, *, guard=True):
-    stream = new_stream("source")
-    stream.use_learner(LearningSettings(learner="pstarc", guard=guard), lambda _: Scripted(say))
-    return stream
+    return new_stream("source", 2048, lambda _: Scripted(say), learner="pstarc", guard=guard)
 
 
 def telling(count, seed):
@@ -115,9 +112,7 @@ def test_a_step_that_runs_out_of_memory_is_counted_and_the_images_are_answered()
 def test_one_image_a_request_learns_what_one_large_request_does(learner):
     images, weights = with_crops(encoded(50)), []
     for batch_size in (1, 50):
-        stream = new_stream()
-        settings = LearningSettings(learner=learner, guard=False, step_images=16)
-        stream.use_learner(settings, create_toy_learner)
+        stream = new_stream(learner=learner, guard=False, step_images=16)
         answer(stream, images, batch_size)
         assert stream.describe().steps == 3
         weights.append(stream.learning.learner.tensors())
@@ -128,7 +123,7 @@ def test_one_image_a_request_learns_what_one_large_request_does(learner):
 def test_every_method_reads_the_learners_outputs(method):
     images, plain = telling(128, seed=0), new_stream(method)
     stream = scripted_stream([HARMS["disagreement"]], guard=False)
-    stream.use_method(method)
+    stream.configure({"method": method})
     assert (
         answer(stream, images).argmax(1) != answer(plain, images).argmax(1)
     ).float().mean() > 0.5

@@ -8,9 +8,10 @@ from torch import nn
 
 import acclimate
 from acclimate import LabelError, ModelError, Preprocessing, SettingError
-from acclimate.classifiers import load_generic, load_source
 from acclimate.classifiers.labels import Labels
+from acclimate.classifiers.loading import load_generic
 from acclimate.classifiers.networks import Backbone
+from benchmarks.harness import load_model
 from tests.helpers import CLASSES, picture
 
 
@@ -37,11 +38,11 @@ def test_a_sliver_is_cropped_before_it_is_scaled():
 
 
 def test_imagenet_names_come_with_the_weights():
-    labels = load_source("resnet18.a1_in1k").labels
+    labels = load_model("resnet18.a1_in1k").labels
     assert labels.names[162] == "beagle"
     assert [labels.index(name) for name in ("BEAGLE", "n02088364", "162", 162)] == [162] * 4
     assert labels.index("Tinca_tinca") == 0
-    assert load_source("resnet18.a1_in1k", labels=labels.names).labels.index("n02088364") == 162
+    assert load_model("resnet18.a1_in1k", labels=labels.names).labels.index("n02088364") == 162
     with pytest.raises(LabelError, match=r"\[134, 517\]"):
         labels.index("crane")
     with pytest.raises(LabelError, match="did you mean 'beagle'"):
@@ -88,7 +89,7 @@ def test_any_module_serves_and_is_left_unchanged(tiny, ending, precision, tolera
     pixels = preprocessing.normaliser()(preprocessing.crop(picture())[None])
     expected = nn.Sequential(*layers).eval()(pixels).softmax(1)[0].tolist()
     assert prediction.source.confidence == pytest.approx(max(expected), abs=tolerance)
-    batch = adapter.encoder.encode([adapter.encoder.prepare(picture())])
+    batch = adapter.manager.encoder.encode([adapter.manager.encoder.prepare(picture())])
     assert batch.source_features.shape == (1, 64)
 
 
@@ -114,7 +115,7 @@ def test_any_module_serves_and_is_left_unchanged(tiny, ending, precision, tolera
 )
 def test_a_wrong_model_says_what_to_do(model, options, advice):
     with pytest.raises(ModelError, match=advice):
-        load_source(model, **options)
+        load_model(model, **options)
 
 
 @pytest.mark.parametrize(
@@ -155,8 +156,8 @@ def test_a_timm_folders_config_is_checked_and_its_gaps_are_not_filled(tiny, tmp_
     config["pretrained_cfg"]["mean"] = [123.675] * 3
     path.write_text(json.dumps(config))
     with pytest.raises(SettingError, match="0 to 255"):
-        load_source(path.parent)
+        load_model(path.parent)
     del config["pretrained_cfg"]["mean"]
     path.write_text(json.dumps(config))
     with pytest.raises(ModelError, match="does not state the mean of"):
-        load_source(path.parent)
+        load_model(path.parent)

@@ -10,10 +10,9 @@ import timm
 import torch
 from safetensors.torch import load_file
 
-from acclimate import ModelError, SettingError
+from acclimate import ModelError, SettingError, retrain
 from acclimate.offline import recipes, training
-from acclimate.offline.schedule import RECIPES, VOTING_METHODS, Schedule
-from acclimate_service import adapt as command
+from acclimate.options import RECIPES, VOTING_METHODS, ModelOptions, Schedule
 from tests.helpers import CLASSES, encoded, picture, run, saved
 
 
@@ -31,13 +30,8 @@ def images(tmp_path_factory):
 @pytest.fixture(scope="module")
 def adapt(tiny):
     def adapt(folder, out, **schedule):
-        models = {
-            **dict.fromkeys(["checkpoint", "checkpoint_key", "labels", "preprocessing"]),
-            **{"outputs": "auto", "bit_depth": None, "bands": None},
-            "device": "cpu",
-            "precision": "fp32",
-        }
-        command.adapt(folder, out, Schedule(**{"epochs": 2} | schedule), models | tiny)
+        options = ModelOptions(**tiny, device="cpu", precision="fp32")
+        retrain(folder, out, options, Schedule(**{"epochs": 2} | schedule), print)
         return load_file(out / "model.safetensors")
 
     return adapt

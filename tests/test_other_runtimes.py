@@ -15,10 +15,9 @@ from torch import nn
 
 import acclimate
 from acclimate import ModelError, Preprocessing, SettingError
-from acclimate.classifiers import load_source
 from acclimate.classifiers.onnx_models import onnx, onnxruntime
 from acclimate_service import cli
-from benchmarks.harness import serving
+from benchmarks.harness import load_model, serving
 from tests.helpers import CLASSES, picture, pictures, run, saved
 
 IMAGES = [picture(seed, (60 + 40 * seed, 300 - 30 * seed)) for seed in range(6)]
@@ -50,7 +49,7 @@ def onnx_file(tiny, tmp_path):
 
 
 def test_a_served_onnx_file_answers_as_onnx_runtime_does(onnx_file, tiny, adapter):
-    preprocessing = adapter.encoder.source.preprocessing
+    preprocessing = adapter.manager.encoder.source.preprocessing
     pixels = preprocessing.normaliser()(torch.stack(list(map(preprocessing.crop, IMAGES))))
     (logits,) = onnxruntime.InferenceSession(onnx_file).run(None, {"pixels": pixels.numpy()})
     with serving("--model", onnx_file, "--generic", tiny["generic"], "--precision", "fp32") as http:
@@ -96,7 +95,9 @@ def test_a_fixed_batch_is_filled_before_it_is_padded(tiny, tmp_path):
     )
     options = {"preprocessing": Preprocessing(size=32), "precision": "fp32"}
     adapter, passes = acclimate.Adapter(path, generic=tiny["generic"], **options), []
-    adapter.encoder.source.network.register_forward_pre_hook(lambda _, x: passes.append(len(*x)))
+    adapter.manager.encoder.source.network.register_forward_pre_hook(
+        lambda _, x: passes.append(len(*x))
+    )
     adapter.predict(IMAGES)
     assert sorted(passes) == [2, 4]
 
@@ -104,10 +105,10 @@ def test_a_fixed_batch_is_filled_before_it_is_padded(tiny, tmp_path):
 def test_the_normalisation_of_a_bare_onnx_file_is_never_guessed(onnx_file, monkeypatch):
     onnx_file.with_name("config.json").unlink()
     with pytest.raises(ModelError, match="--preprocessing imagenet"):
-        load_source(onnx_file, preprocessing={"mean": 0.5})
+        load_model(onnx_file, preprocessing={"mean": 0.5})
     monkeypatch.setenv("ACCLIMATE_PREPROCESSING", "imagenet")
-    given = cli.read_environment().adapter_options["preprocessing"]
-    assert load_source(onnx_file, preprocessing=given).preprocessing == Preprocessing(size=160)
+    given = cli.read_environment().preprocessing
+    assert load_model(onnx_file, preprocessing=given).preprocessing == Preprocessing(size=160)
 
 
 def test_the_size_of_an_onnx_file_that_takes_any_is_never_guessed(tmp_path):
@@ -117,18 +118,18 @@ def test_the_size_of_an_onnx_file_that_takes_any_is_never_guessed(tmp_path):
         side.dim_param = "side"
     onnx.save(graph, path)
     with pytest.raises(ModelError, match="does not state the size of"):
-        load_source(path, preprocessing={"mean": 0.5, "std": 0.5})
-    assert load_source(path, preprocessing="imagenet").preprocessing == Preprocessing()
+        load_model(path, preprocessing={"mean": 0.5, "std": 0.5})
+    assert load_model(path, preprocessing="imagenet").preprocessing == Preprocessing()
 
 
 def test_weights_beside_the_graph_are_in_its_fingerprint(onnx_file):
     onnx.save(onnx.load(onnx_file), onnx_file, save_as_external_data=True, location="weights")
-    before, weights = load_source(onnx_file).fingerprint, onnx_file.with_name("weights")
+    before, weights = load_model(onnx_file).fingerprint, onnx_file.with_name("weights")
     weights.write_bytes(bytes(4) + weights.read_bytes()[4:])
-    assert load_source(onnx_file).fingerprint != before
+    assert load_model(onnx_file).fingerprint != before
     weights.unlink()
     with pytest.raises(ModelError, match="weights: No such file"):
-        load_source(onnx_file)
+        load_model(onnx_file)
 
 
 class TwoOutputs(nn.Module):
@@ -146,16 +147,16 @@ def test_what_an_onnx_file_cannot_do_is_refused_with_the_reason(onnx_file, tiny,
     reasons = {"text": "ONNX model", "no": "No such file", "two": "a, b", "flat": "of images"}
     for name, reason in reasons.items():
         with pytest.raises(ModelError, match=reason):
-            load_source(tmp_path / f"{name}.onnx")
+            load_model(tmp_path / f"{name}.onnx")
     with pytest.raises(ModelError, match="give its file"):
-        load_source(tmp_path)
+        load_model(tmp_path)
 
 
 def test_a_missing_extra_is_named(onnx_file, monkeypatch):
     monkeypatch.delitem(sys.modules, "acclimate.classifiers.onnx_models")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(ModelError, match=r"pip install -e '\.\[onnx\]'"):
-        load_source(onnx_file)
+        load_model(onnx_file)
 
 
 def test_preprocessing_on_the_command_line_must_be_json():
@@ -173,7 +174,11 @@ def test_a_transformers_model_answers_as_its_pipeline_does(name, tiny, assets):
     assert [(each.source.label, each.source.confidence) for each in adapter.predict(paths)] == [
         (best["label"], pytest.approx(best["score"], abs=1e-3)) for (best,) in expected
     ]
-    assert adapter.labels.index("n02088364") == adapter.labels.index("Beagle") == 162
+    assert (
+        adapter.manager.encoder.source.labels.index("n02088364")
+        == adapter.manager.encoder.source.labels.index("Beagle")
+        == 162
+    )
 
 
 @pytest.fixture
@@ -192,12 +197,16 @@ def transformers_folder(tmp_path):
 def test_a_transformers_folder_learns_and_describes_an_onnx_file(transformers_folder, tiny):
     options = {"generic": tiny["generic"], "precision": "fp32"}
     adapter = acclimate.Adapter(transformers_folder, learner="pstarc", step_images=4, **options)
-    network = copy.deepcopy(adapter.encoder.source.network.model)
+    network = copy.deepcopy(adapter.manager.encoder.source.network.model)
     path = export(network, torch.zeros(2, 3, 32, 32), transformers_folder / "model.onnx")
     exported = acclimate.Adapter(path, **options)
     expected = [(index, pytest.approx(p, abs=1e-4)) for index, p in source_scores(adapter)]
     assert source_scores(exported) == expected
-    assert exported.labels.names == adapter.labels.names == CLASSES
+    assert (
+        exported.manager.encoder.source.labels.names
+        == adapter.manager.encoder.source.labels.names
+        == CLASSES
+    )
     adapter.predict(pictures(*range(20)))
     assert adapter.describe().steps
     with pytest.raises(SettingError, match="not a timm model"):
@@ -207,7 +216,7 @@ def test_a_transformers_folder_learns_and_describes_an_onnx_file(transformers_fo
 def test_a_processor_that_squashes_gets_all_of_a_long_picture(transformers_folder):
     import transformers
 
-    ours, image = load_source(transformers_folder).preprocessing, picture(size=(2048, 100))
+    ours, image = load_model(transformers_folder).preprocessing, picture(size=(2048, 100))
     processor = transformers.AutoImageProcessor.from_pretrained(transformers_folder)
     expected = processor(image, return_tensors="pt").pixel_values
     torch.testing.assert_close(ours.normaliser()(ours.crop(image)[None]), expected)
@@ -217,8 +226,8 @@ def test_a_multi_label_transformers_model_is_refused_as_such(transformers_folder
     config = json.loads((path := transformers_folder / "config.json").read_text())
     path.write_text(json.dumps(config | {"problem_type": "multi_label_classification"}))
     with pytest.raises(ModelError, match="multi-label"):
-        load_source(transformers_folder)
-    reading = load_source(transformers_folder, outputs="sigmoid").outputs
+        load_model(transformers_folder)
+    reading = load_model(transformers_folder, outputs="sigmoid").outputs
     assert reading.read_scores(torch.zeros(1, 3)).tolist() == [[0.5] * 3]
 
 
@@ -227,4 +236,4 @@ def test_a_transformers_model_with_no_head_is_refused(transformers_folder):
 
     transformers.AutoModel.from_pretrained(transformers_folder).save_pretrained(transformers_folder)
     with pytest.raises(ModelError, match="no weights for classifier"):
-        load_source(transformers_folder)
+        load_model(transformers_folder)

@@ -7,7 +7,7 @@ from torch import nn
 
 import acclimate
 from acclimate import ModelError, Preprocessing
-from acclimate.classifiers import load_source
+from benchmarks.harness import load_model
 from tests.helpers import pictures
 from tests.test_other_runtimes import export
 
@@ -67,8 +67,8 @@ def test_confidences_are_the_models_own(name, as_onnx, tiny, tmp_path):
 def test_a_multi_label_model_is_refused_until_the_user_says_that_it_is_none():
     model = Exclusive(lambda logits: (logits + 3).sigmoid())
     with pytest.raises(ModelError, match=r"multi-label .* `--outputs sigmoid`"):
-        load_source(model, preprocessing=PREPROCESSING)
-    reading = load_source(model, preprocessing=PREPROCESSING, outputs="sigmoid").outputs
+        load_model(model, preprocessing=PREPROCESSING)
+    reading = load_model(model, preprocessing=PREPROCESSING, outputs="sigmoid").outputs
     logits = torch.tensor([[-3.0, 0.0, 8.0]])
     torch.testing.assert_close(reading.read_logits(logits.sigmoid()), logits, atol=1e-3, rtol=0)
 
@@ -77,12 +77,12 @@ def test_small_positive_logits_are_not_taken_for_scores():
     model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
     model[2].weight.data.fill_(0.02)
     model[2].bias.data.fill_(0.3)
-    assert load_source(model, preprocessing=PREPROCESSING).outputs.kind == "logits"
+    assert load_model(model, preprocessing=PREPROCESSING).outputs.kind == "logits"
     with pytest.raises(ModelError, match="not probabilities"):
-        load_source(model, preprocessing=PREPROCESSING, outputs="probabilities")
+        load_model(model, preprocessing=PREPROCESSING, outputs="probabilities")
 
 
 def test_a_timm_model_whose_head_ends_in_a_softmax():
     model = timm.create_model("test_resnet", num_classes=3)
     model.fc = nn.Sequential(model.fc, nn.Softmax(1))
-    assert load_source(model).outputs.kind == "probabilities"
+    assert load_model(model).outputs.kind == "probabilities"

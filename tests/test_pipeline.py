@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import threading
-from functools import partial
 
 import httpx
 import pytest
@@ -11,13 +10,15 @@ import torch
 from torch import nn
 
 import acclimate
+from acclimate import ModelError
 from acclimate.learners.bn import Bn
+from acclimate.types import StreamKey
 from acclimate_service.app import create_app
-from acclimate_service.errors import InferenceError, OverloadedError
+from acclimate_service.errors import OverloadedError
 from acclimate_service.http import paths
 from acclimate_service.http.access import Access
-from acclimate_service.limits import Limits
 from acclimate_service.serving.pipeline import Pipeline
+from acclimate_service.settings import Settings
 from tests.helpers import picture, pictures, saved
 
 BLACK = picture().point(lambda _: 0)
@@ -55,13 +56,14 @@ def pipeline(tiny):
     adapter = acclimate.Adapter(
         Fragile(), preprocessing="imagenet", generic=tiny["generic"], precision="fp32"
     )
-    with contextlib.closing(Pipeline(adapter, max_queue=8)) as built:
+    with contextlib.closing(Pipeline(adapter.manager, Settings(max_queue=8))) as built:
+        built.adapter = adapter
         yield built
     Fragile.gate = None
 
 
 def post(pipeline, stream, images):
-    return asyncio.create_task(pipeline.predict(images, pipeline.adapter.key(stream), top_k=1))
+    return asyncio.create_task(pipeline.predict(images, StreamKey("", stream), top_k=1))
 
 
 def count(pipeline, name, **labels):
@@ -104,7 +106,7 @@ def test_waiting_requests_share_a_pass_and_keep_their_own_answers(pipeline):
     results = send_together(pipeline, requests)
     assert count(pipeline, "batch_size_count") == 2
     for (_, images), result in zip(requests, results, strict=True):
-        ids = [pipeline.adapter.encoder.prepare(image).id for image in images]
+        ids = [pipeline.adapter.manager.encoder.prepare(image).id for image in images]
         assert [prediction.id for prediction in result] == ids
     assert {s.name: s.bank_size for s in pipeline.adapter.streams()} == {"a": 3, "b": 1}
 
@@ -114,12 +116,11 @@ def test_a_deletion_does_not_overtake_a_batch_that_is_still_being_encoded(pipeli
         Fragile.gate = Gate()
         earlier = post(pipeline, "a", pictures(1, 2, 3))
         await until(Fragile.gate.reached.is_set)
-        forget = partial(pipeline.adapter.forget, "a")
-        deletion = asyncio.create_task(pipeline.call(pipeline.adapter.key("a"), forget))
+        deletion = asyncio.create_task(pipeline.change(pipeline.manager.forget, StreamKey("", "a")))
         refused, later = post(pipeline, "a", [b""]), post(pipeline, "a", pictures(4))
         await asyncio.wait([refused])
         assert isinstance(refused.exception(), acclimate.BadImagesError)
-        await pipeline.call(pipeline.adapter.key("b"), lambda: None)
+        await pipeline.change(lambda key: None, StreamKey("", "b"))
         Fragile.gate.opened.set()
         await asyncio.gather(earlier, deletion, later)
 
@@ -131,14 +132,14 @@ def test_a_deletion_does_not_overtake_a_batch_that_is_still_being_encoded(pipeli
 def test_one_failing_request_spares_the_others(pipeline):
     good, bad = send_together(pipeline, [("a", [picture()]), ("b", [BLACK])])
     assert len(good) == 1
-    assert isinstance(bad, InferenceError)
-    assert pipeline.healthy
+    assert isinstance(bad, ModelError)
+    assert pipeline.health.is_healthy
 
 
 def test_a_full_queue_refuses_and_recovers(pipeline):
     results = send_together(pipeline, [("a", [picture(seed)]) for seed in range(9)])
     assert [type(result) for result in results] == [list] * 7 + [OverloadedError] * 2
-    assert len(asyncio.run(pipeline.predict([picture()], pipeline.adapter.key("a"), top_k=1))) == 1
+    assert len(asyncio.run(pipeline.predict([picture()], StreamKey("", "a"), top_k=1))) == 1
 
 
 def test_abandoned_work_never_reaches_the_model(pipeline):
@@ -148,9 +149,9 @@ def test_abandoned_work_never_reaches_the_model(pipeline):
 
 def test_a_lost_device_turns_unhealthy(pipeline, monkeypatch):
     monkeypatch.setattr(Fragile, "broken", True)
-    with pytest.raises(InferenceError, match="device lost"):
-        asyncio.run(pipeline.predict([picture()], pipeline.adapter.key("a"), top_k=1))
-    assert not pipeline.healthy
+    with pytest.raises(ModelError, match="device lost"):
+        asyncio.run(pipeline.predict([picture()], StreamKey("", "a"), top_k=1))
+    assert not pipeline.health.is_healthy
 
 
 class Overflowing(nn.Module):
@@ -172,8 +173,10 @@ def test_the_probes_fail_once_the_model_gives_only_nan(tiny, monkeypatch):
         probes = [await client.get(path) for path in paths.PROBES]
         return reply.status_code, {each.status_code for each in probes}
 
-    with contextlib.closing(Pipeline(acclimate.Adapter(Overflowing(), **options))) as pipeline:
-        app = create_app(pipeline, Access({}, loopback_only=True), Limits())
+    with contextlib.closing(
+        Pipeline(acclimate.Adapter(Overflowing(), **options).manager, Settings())
+    ) as pipeline:
+        app = create_app(pipeline, Access({}, loopback_only=True), Settings())
         client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
         assert asyncio.run(try_image(BLACK)) == (500, {200})
         monkeypatch.setattr(Overflowing, "broken", True)

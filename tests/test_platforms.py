@@ -26,7 +26,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 @pytest.mark.parametrize(("value", "port"), [("tcp://10.96.0.7:80", 8000), ("9000", 9000)])
 def test_the_variable_that_kubernetes_sets_for_a_service_is_no_port(value, port, monkeypatch):
     monkeypatch.setenv("ACCLIMATE_PORT", value)
-    assert cli.read_environment().server.port == port
+    assert cli.read_environment().port == port
 
 
 def test_every_pool_keeps_to_a_containers_cpu_quota(tiny):
@@ -42,7 +42,7 @@ os.path.exists = lambda path: path == QUOTA or exists(path)
 os.cpu_count, os.sched_getaffinity = lambda: 64, lambda process: range(64)
 torch.set_num_threads(64)
 adapter = acclimate.Adapter(sys.argv[1], generic=sys.argv[2], precision="fp32")
-print(torch.get_num_threads(), adapter.decoders._max_workers, *divide_cores())
+print(torch.get_num_threads(), adapter.manager.encoder.decoders._max_workers, *divide_cores())
 """
     env = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     printed = subprocess.check_output([sys.executable, "-c", program, *tiny.values()], env=env)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from acclimate_service.limits import MAX_IMAGES
+from acclimate_service.settings import MAX_IMAGES
 from benchmarks.harness import serving
 from tests.helpers import CLASSES, files, picture, saved
 from tests.toy import clustered_files
@@ -94,12 +94,29 @@ def test_a_streams_life(server):
     assert info in server.get("/streams").json()["streams"]
 
     assert server.put(f"/streams/{name}", json={"method": "magic"}).status_code == 422
-    assert server.put(f"/streams/{name}", json={"method": "knn"}).json() == info | {"method": "knn"}
+    changed = server.put(f"/streams/{name}", json={"method": "knn"}).json()
+    assert changed == info | {"method": "knn", "overrides": ["method"]}
     assert server.delete(f"/streams/{name}").status_code == 204
     assert server.delete(f"/streams/{name}").status_code == 404
 
 
-def test_feedback_is_pinned_corrected_and_withdrawn(server):
+@pytest.mark.parametrize(
+    ("method", "path", "body", "code"),
+    [
+        ("GET", "/streams/nobody", {}, "unknown_stream"),
+        ("GET", "/thumbnails/stream", {}, "not_found"),
+        ("PUT", "/streams/a", {"json": {"guard": "no"}}, "bad_setting"),
+        ("PUT", "/streams/a", {"json": {"learner": "magic"}}, "bad_setting"),
+        ("POST", "/feedback", {"json": {"labels": [{"id": "a", "label": "?"}]}}, "unknown_label"),
+        ("POST", "/predict", {"content": b"text"}, "bad_image"),
+        ("POST", "/predict", {}, "bad_request"),
+    ],
+)
+def test_a_refusal_has_a_code(server, method, path, body, code):
+    assert server.request(method, path, **body).json()["code"] == code
+
+
+def test_feedback_is_set_corrected_and_withdrawn(server):
     def predict(**query):
         reply = server.post("/predict", params={"stream": "taught", **query}, files=files(1, 2, 3))
         return reply.json()["predictions"][0]

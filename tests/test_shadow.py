@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 import acclimate
-from acclimate_service.storage import keeper
-from acclimate_service.storage.keeping import keep_streams
-from benchmarks.harness import serving, wait_until
+from acclimate.types import StreamKey
+from acclimate_service.storage import writer
+from benchmarks.harness import keep_streams, serving, wait_until
 from tests.helpers import files, picture, pictures, saved
 
 
@@ -60,8 +60,8 @@ def test_it_is_exact_on_default_options_however_a_stream_comes_to_it(assets, tin
         assert not is_exact("live")
         adapter.configure("own", shadow=True)
         assert is_exact("own")
-        running.registry.hand_over(adapter.key("own"))
-        assert not adapter.expects_shadow("own")
+        running.hand_over(StreamKey("", "own"))
+        assert not adapter.manager.is_shadow(StreamKey("", "own"))
         assert is_exact("own")
         adapter.set_shadow(True)
         assert is_exact("live")
@@ -94,7 +94,7 @@ def test_one_call_switches_a_stream_or_the_server_and_keeps_the_bank(tiny_flags)
 def test_switches_are_stored_reach_other_servers_and_yield_to_a_new_option(
     tiny, backend, monkeypatch
 ):
-    monkeypatch.setattr(keeper, "_TICK_SECONDS", 0.05)
+    monkeypatch.setattr(writer, "_TICK_SECONDS", 0.05)
 
     @contextmanager
     def start(shadow):
@@ -109,11 +109,11 @@ def test_switches_are_stored_reach_other_servers_and_yield_to_a_new_option(
         first.configure("own", shadow=True)
         first.configure("plain")
         first.set_shadow(False)
-        wait_until(lambda: not second.shadow)
-        assert second.for_owner("bob").shadow
+        wait_until(lambda: not second.manager.read_shadow(""))
+        assert second.manager.read_shadow("bob")
         with backend.broken(), pytest.raises(acclimate.StateError):
-            first.for_owner("bob").set_shadow(False)
-        assert first.for_owner("bob").shadow
+            first.manager.set_shadow("bob", False)
+        assert first.manager.read_shadow("bob")
     for option, expected in ((True, False), (False, False), (True, True)):
         with start(shadow=option) as later:
             assert list_modes(later) == {"own": True, "plain": expected}
@@ -121,14 +121,14 @@ def test_switches_are_stored_reach_other_servers_and_yield_to_a_new_option(
     with start(shadow=False) as live:
         live.set_shadow(True)
         with start(shadow=True), start(shadow=False) as third:
-            assert third.shadow
+            assert third.manager.read_shadow("")
 
 
 @pytest.mark.parametrize("backend", ["redis"], indirect=True)
 def test_a_stream_that_cannot_be_loaded_does_not_go_live(adapter, backend):
     with keep_streams(adapter, backend.address) as running:
         adapter.configure(shadow=True)
-        running.registry.hand_over(adapter.key("default"))
+        running.hand_over(StreamKey("", "default"))
         with backend.broken():
             assert adapter.predict(picture())[0].shadow
             adapter.predict(picture(), stream="new")
@@ -144,8 +144,12 @@ def test_no_thumbnail_is_kept_unless_asked_for(server):
 def test_a_thumbnail_lasts_as_long_as_its_row(tiny):
     adapter = acclimate.Adapter(**tiny, precision="fp32", thumbnails=True, bank_capacity=8)
     ids = [each.id for each in adapter.predict(pictures(*range(30)))]
-    kept = {id_: jpeg for id_ in ids if (jpeg := adapter.find_thumbnail(id_, stream="default"))}
+    kept = {
+        id_: jpeg
+        for id_ in ids
+        if (jpeg := adapter.manager.find_thumbnail(StreamKey("", "default"), id_))
+    }
     assert (len(kept), Image.open(io.BytesIO(kept[ids[-1]])).size) == (8, (128, 128))
-    assert not adapter.for_owner("bob").find_thumbnail(ids[-1], stream="default")
+    assert not adapter.manager.find_thumbnail(StreamKey("bob", "default"), ids[-1])
     adapter.forget()
-    assert not adapter.find_thumbnail(ids[-1], stream="default")
+    assert not adapter.manager.find_thumbnail(StreamKey("", "default"), ids[-1])

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from acclimate import SettingError, StateError
-from acclimate.options import StreamKey
+from acclimate.types import StreamKey
 from acclimate_service.storage import LeaseHeldError, LeaseLostError, OutOfStepError, Write
 from acclimate_service.storage.opening import open_store
 from benchmarks.harness import wait_until

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import click
 
-from acclimate.classifiers import load_source
 from acclimate.imaging.samples import Decoding
 from acclimate_service.cli.replay.plan import Scenario
-from benchmarks.faults import capacity, failover, fuzz, kills, loads
+from benchmarks.faults import capacity, failover, fuzz, kills, large_learner, loads, memory
 from benchmarks.faults.cluster import running_cluster
 from benchmarks.features import assets_option
-from benchmarks.harness import RedisServer, save_random_model, serving
+from benchmarks.harness import RedisServer, load_model, save_random_model, serving
 from benchmarks.tables import format_table
 
 
@@ -75,7 +74,7 @@ def fail_over(folder: Path, assets: Path) -> None:
     """On Ray Serve, with a PACS model on art paintings."""
     model = assets / "models/pacs_photo"
     scenario = Scenario(folders=[assets / "data/pacs/art_painting"], limit=1024)
-    items = scenario.plan(scenario.scan(), load_source(model).labels, Decoding())
+    items = scenario.plan(scenario.scan(), load_model(model).labels, Decoding())
     images, truth = [item.read() for item in items], [item.class_index or 0 for item in items]
     with (
         RedisServer(folder) as redis,
@@ -105,6 +104,32 @@ def measure_capacity(folder: Path) -> None:
     with RedisServer(folder) as redis:
         rows = [[str(size), *capacity.measure(redis, size)] for size in (2048, 512)]
     click.echo(format_table(header, rows))
+
+
+@main.command()
+def decoding() -> None:
+    """What one image of 16 megapixels takes, in each costly format."""
+    click.echo(format_table(["file", "estimate, MiB", "measured"], list(memory.measure_decoding())))
+
+
+@main.command("memory")
+@click.option("--threads", default=8)
+@click.pass_obj
+def measure_memory(folder: Path, threads: int) -> None:
+    """With the default models, under small limits."""
+    with RedisServer(folder) as redis:
+        rows = list(memory.measure_server(redis, threads))
+    click.echo(format_table(["load", "replies", "peak MiB so far", "bound"], rows))
+
+
+@main.command("large-learner")
+@click.argument("store", type=click.Choice(["sqlite", "redis"]))
+@click.pass_obj
+def store_large_learner(folder: Path, store: str) -> None:
+    source = save_random_model("vit_base_patch16_224", folder / "source", ["a", "b", "c"])
+    generic = save_random_model("test_vit", folder / "generic")
+    with RedisServer(folder) if store == "redis" else contextlib.nullcontext() as redis:
+        click.echo(large_learner.measure(source, generic, redis.address if redis else str(folder)))
 
 
 @main.command("fuzz")

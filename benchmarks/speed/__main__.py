@@ -18,8 +18,8 @@ import click
 from acclimate import Adapter, options
 from acclimate.engines.devices import choose_device
 from acclimate.imaging.synthetic import draw_sample
-from acclimate.options import StreamKey
 from acclimate.streams.journal import Journal
+from acclimate.types import StreamKey
 from acclimate_service.storage import Write
 from acclimate_service.storage.opening import open_store
 from acclimate_service.storage.summaries import write_summary
@@ -46,11 +46,13 @@ def _read_files(folder: Path | None) -> list[bytes]:
 
 def _fill_bank(adapter: Adapter, files: Sequence[bytes]) -> Write:
     """Fills the stream "full" from these images' features, and returns it as a store holds it."""
-    images = adapter.encoder.encode(list(map(adapter.encoder.prepare, files)))
+    images = adapter.manager.encoder.encode(list(map(adapter.manager.encoder.prepare, files)))
     for batch in islice(vary_endlessly(images, 256), options.BANK_CAPACITY // 256):
-        adapter.answer(batch, stream="full", top_k=1, explain=False)
-    with adapter.registry.use(adapter.key("full")) as stream:
-        return Write(Journal(stream).collect(bulk=True), write_summary(stream.describe()))
+        adapter.manager.answer(StreamKey("", "full"), batch, top_k=1, explain=False)
+    with adapter.manager.pool.use(StreamKey("", "full")) as stream:
+        return Write(
+            Journal(stream).collect(bulk=True, final=True), write_summary(stream.describe())
+        )
 
 
 @contextlib.contextmanager

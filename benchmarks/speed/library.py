@@ -35,7 +35,7 @@ def time_call(work: Callable[[], object], repeats: int = 1) -> float:
 
 def time_library(adapter: Adapter, files: Sequence[bytes], stream: str) -> Iterator[list[str]]:
     """Images a second. `stream` has a full bank, and has seen none of the files."""
-    encoder, unseen = adapter.encoder, iter(files)
+    encoder, unseen = adapter.manager.encoder, iter(files)
     size, repeats = (256, 1) if encoder.device.type == "cuda" else (32, 6)
     prepared = [encoder.prepare(file) for file in files[:size]]
     yield ["bare engines", f"{size / time_call(partial(encoder.encode, prepared), repeats):.1f}"]
@@ -65,10 +65,10 @@ def time_searches(device: torch.device) -> Iterator[list[str]]:
 @torch.no_grad()
 def time_steps(adapter: Adapter, files: Sequence[bytes], images: int) -> tuple[float, float]:
     """Seconds for a pSTarC step and its answer: ours, and the paper's in plain fp32."""
-    source, device = adapter.encoder.source, adapter.encoder.device
+    source, device = adapter.manager.encoder.source, adapter.manager.encoder.device
     pictures = [Image.open(io.BytesIO(file)).convert("RGB") for file in files[:images]]
     crops = torch.stack(list(map(source.preprocessing.crop, pictures)))
-    learner = adapter.factory.create_learner("pstarc")
+    learner = adapter.manager.factory.create_learner("pstarc")
     batch = Batch(crops.to(device), torch.empty(0), torch.Generator(), learner.learning_rate)
     ours = time_call(partial(learner.step, batch), 2)
 

@@ -28,7 +28,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
     except ValueError as error:
         raise SettingError(f"Each of {', '.join(_DEFAULTS)} must be a number.") from error
     # LoadedModel here, a wrong setting is one line. In a replica, it would be many failed starts.
-    server = read_environment().server
+    server = read_environment()
     Access.decide(server, loopback_only=False)
     if "://" not in (server.state or ""):
         raise SettingError("Replicas share their streams: set ACCLIMATE_STATE to a Redis URL.")

@@ -19,11 +19,11 @@ from starlette.types import Receive, Scope, Send
 
 from acclimate import AcclimateError, options
 from acclimate_service.cli import read_environment
-from acclimate_service.errors import refuse
 from acclimate_service.http import paths
 from acclimate_service.http.access import Access, CheckAccess
 from acclimate_service.http.body_limit import LimitBody
 from acclimate_service.http.open_inference.messages import InferRequest
+from acclimate_service.http.refusals import refuse
 from deploy.ray_serve.messages import Call, Reply
 
 # Few, in case it is the request that kills replicas.
@@ -35,10 +35,10 @@ _PATIENCE_SECONDS = 1
 class Gateway:
     def __init__(self, replicas: Any) -> None:
         settings = read_environment()
-        access = Access.decide(settings.server, loopback_only=False)
+        access = Access.decide(settings, loopback_only=False)
         self._replicas = replicas
         self._asked_at, self._any_runs = 0.0, True
-        self._app = CheckAccess(LimitBody(self._forward, settings.limits), access)
+        self._app = CheckAccess(LimitBody(self._forward, settings, access.names), access)
 
     async def __call__(self, request: Request) -> Any:
         # Ray Serve sends whatever is a Response, and a Response is an ASGI application.

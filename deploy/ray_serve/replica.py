@@ -7,7 +7,7 @@ from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 
 from acclimate import StateError
-from acclimate.options import StreamKey
+from acclimate.types import StreamKey
 from acclimate_service.cli import read_environment
 from acclimate_service.http.access import Access
 from acclimate_service.telemetry.logs import log_as_json
@@ -18,15 +18,15 @@ class Replica:
     def __init__(self) -> None:
         self._stack = contextlib.ExitStack()
         settings = read_environment()
-        access = Access.decide(settings.server, loopback_only=False)
-        log_as_json(settings.server.log_level)
+        access = Access.decide(settings, loopback_only=False)
+        log_as_json(settings.log_level)
         # Imported here, so that gateways never load torch.
-        from acclimate_service.assembly import assemble
+        from acclimate_service.app import assemble
 
         self._service = self._stack.enter_context(assemble(settings, access))
-        assert self._service.keeper
-        self._registry = self._service.keeper.registry
-        self._registry.ask_holder = self._ask_for
+        assert self._service.pool
+        self._pool = self._service.pool
+        self._pool.ask_holder = self._ask_for
         context = serve.get_replica_context()
         self._name = context.replica_id.unique_id
         self._everyone = serve.get_deployment_handle(context.deployment, context.app_name)
@@ -41,13 +41,13 @@ class Replica:
         return self._name, (await self.answer(call)).body.decode()
 
     async def hand_over(self, key: StreamKey, asker: str) -> None:
-        # Not in a lane: all of them could be waiting for streams from the asker.
+        # Not on the pipeline's workers: all of them could be waiting for streams from the asker.
         if asker != self._name:
             with contextlib.suppress(StateError):
-                await asyncio.to_thread(self._registry.hand_over, key)
+                await asyncio.to_thread(self._pool.hand_over, key)
 
     async def check_health(self) -> None:
-        if not self._service.pipeline.healthy:
+        if not self._service.pipeline.health.is_healthy:
             raise RuntimeError("The models fail on every input.")
 
     def __del__(self) -> None:

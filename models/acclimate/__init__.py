@@ -20,8 +20,13 @@ from acclimate.types import ClassScore, ModelInfo, Neighbour, Prediction, Signal
 
 if TYPE_CHECKING:
     from acclimate.adapter import Adapter
+    from acclimate.classifiers.folders import Folder, find_images, scan_folder
+    from acclimate.classifiers.labels import Labels
     from acclimate.client import AsyncClient, Client
+    from acclimate.imaging import decode_image, encode_image
     from acclimate.imaging.preprocessing import Preprocessing
+    from acclimate.imaging.samples import Decoding
+    from acclimate.offline import retrain
 
 __all__ = [
     "AcclimateError",
@@ -30,9 +35,12 @@ __all__ = [
     "BadImagesError",
     "ClassScore",
     "Client",
+    "Decoding",
     "FeedbackError",
+    "Folder",
     "ImageError",
     "LabelError",
+    "Labels",
     "ModelError",
     "ModelInfo",
     "Neighbour",
@@ -45,14 +53,22 @@ __all__ = [
     "StreamInfo",
     "TooManyStreamsError",
     "UnknownStreamError",
+    "decode_image",
+    "encode_image",
+    "find_images",
+    "retrain",
+    "scan_folder",
 ]
-
 # Imported on first use, so that a client needs no torch, and an adapter no httpx.
 _SLOW_TO_IMPORT = {
     "Adapter": "adapter",
-    "AsyncClient": "client",
-    "Client": "client",
+    "Decoding": "imaging.samples",
+    "Labels": "classifiers.labels",
     "Preprocessing": "imaging.preprocessing",
+    "retrain": "offline",
+    **dict.fromkeys(["AsyncClient", "Client"], "client"),
+    **dict.fromkeys(["decode_image", "encode_image"], "imaging"),
+    **dict.fromkeys(["Folder", "find_images", "scan_folder"], "classifiers.folders"),
 }
 
 

@@ -8,21 +8,32 @@ from acclimate.types import Prediction
 class AcclimateError(Exception):
     """Base of every error that the library raises on purpose."""
 
+    code = "error"
+    """Names the kind of error in an HTTP reply."""
+
 
 class SettingError(AcclimateError):
     """An option has a value that cannot be used."""
+
+    code = "bad_setting"
 
 
 class ModelError(AcclimateError):
     """A model cannot be loaded, or gave an output that cannot be used."""
 
+    code = "model_failed"
+
 
 class LabelError(AcclimateError):
     """A name matches none of the model's classes, or several."""
 
+    code = "unknown_label"
+
 
 class ImageError(AcclimateError):
     """One input is not a readable picture."""
+
+    code = "bad_image"
 
 
 class BadImagesError(ImageError):
@@ -42,24 +53,32 @@ class BadImagesError(ImageError):
 class FeedbackError(AcclimateError):
     """Labels cannot be taken: an id is not in the bank, or there are too many."""
 
+    code = "bad_feedback"
+
 
 class UnknownStreamError(AcclimateError):
     """No stream has this name."""
+
+    code = "unknown_stream"
 
 
 class TooManyStreamsError(AcclimateError):
     """A new stream would pass the limit on their number or their memory."""
 
+    code = "too_many_streams"
+
 
 class StateError(AcclimateError):
     """Stored state cannot be read or written."""
+
+    code = "store_failed"
 
 
 class RequestError(AcclimateError):
     """A server refused a client's request with this `status`, or did not answer it."""
 
-    def __init__(self, detail: str, status: int | None = None) -> None:
-        self.status = status
+    def __init__(self, detail: str, status: int | None = None, code: str | None = None) -> None:
+        self.status, self.code = status, code or self.code
         self.answered: list[Prediction] = []
         """The first inputs' predictions, where `predict` has sent them in earlier requests."""
         super().__init__(f"HTTP {status}: {detail}" if status else detail)

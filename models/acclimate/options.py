@@ -1,9 +1,24 @@
-"""Defaults and choices. Free of torch, so that a command line can show them at once."""
+"""Settings, their defaults and their limits. Free of torch, so that a command line starts at once.
 
-from collections.abc import Collection
-from typing import NamedTuple
+Each setting is declared here, once. `Adapter`'s keywords, the command line's options and the
+environment's variables all follow from these fields.
+"""
+
+import math
+import os
+from collections import ChainMap, Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypedDict, TypeVar
 
 from acclimate.errors import SettingError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+T = TypeVar("T")
+PathLike: TypeAlias = str | os.PathLike[str]
+GivenLabels: TypeAlias = PathLike | Sequence[str] | Mapping[Any, Any] | None
 
 MODEL = "resnet50.a1_in1k"
 GENERIC = "vit_small_patch14_dinov2.lvd142m"
@@ -15,10 +30,8 @@ SUGGESTIONS = 10
 BANK_CAPACITY = 2048
 # With fewer images, chance alone can look like clusters. The web page quotes it.
 FEWEST_TO_ADAPT = 56
-MAX_STREAMS = 100_000
-STREAM_MEMORY_MB = 4096
 MAX_STREAM_NAME = 128
-
+MAX_PIXELS = 80_000_000
 PRECISIONS = ("auto", "fp32", "bf16", "int8")
 OUTPUTS = ("auto", "logits", "probabilities", "sigmoid")
 SEARCHES = ("torch", "faiss")
@@ -29,7 +42,6 @@ METHODS = {
     "lame": "acclimate.methods.lame:Lame",
     "consensus": "acclimate.methods.consensus:Consensus",
 }
-METHODS_ON_SOURCE_FEATURES = ("knn", "robust-knn", "lame")
 NO_LEARNER = "none"
 LEARNERS = {
     "pstarc": "acclimate.learners.pstarc:Pstarc",
@@ -37,13 +49,143 @@ LEARNERS = {
     "tent": "acclimate.learners.tent:Tent",
     "roid": "acclimate.learners.roid:Roid",
 }
-STEP_IMAGES = 64
-MAX_STEP_IMAGES = 256
+VOTING_METHODS = ("knn", "robust-knn", "consensus")
+RECIPES = {"base": "acclimate.offline.recipes:Base", "guided": "acclimate.offline.recipes:Guided"}
 
 
-class StreamKey(NamedTuple):
-    owner: str
-    name: str
+def setting(default: T, meaning: str = "", **details: Any) -> T:
+    """A dataclass field. `choices`, `low` and `high` are checked; `kind` and `metavar` say how
+    it is written on a command line.
+    """
+    return field(default=default, metadata={"meaning": meaning, **details})
+
+
+@dataclass(frozen=True)
+class Checked:
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value, details = getattr(self, each.name), each.metadata
+            if "choices" in details:
+                check_choice(each.name, value, details["choices"])
+            elif "low" in details and (value, each.default) != (None, None):
+                check_range(each.name, value, details["low"], details.get("high", math.inf))
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """From those of the values that it has a field for."""
+        return cls(**{each.name: values[each.name] for each in fields(cls) if each.name in values})
+
+
+@dataclass(frozen=True)
+class ModelOptions(Checked):
+    model: "PathLike | nn.Module" = setting(
+        MODEL, "A timm or transformers name or folder; FILE.onnx."
+    )
+    _: KW_ONLY
+    checkpoint: PathLike | None = setting(
+        None, "Weights for the architecture in --model.", metavar="FILE"
+    )
+    checkpoint_key: str | None = setting(
+        None, "Which of its sets of weights, such as state_dict.", metavar="KEY"
+    )
+    labels: GivenLabels = setting(
+        None, "Class names: one per line, or CSV, JSON or YAML.", metavar="FILE"
+    )
+    preprocessing: Any = setting(
+        None,
+        'What the model was trained with, such as \'{"size": 224, "mean": 0.5, "std": 0.5}\'.',
+        metavar="JSON|imagenet",
+    )
+    outputs: str = setting("auto", "What the model gives.", choices=OUTPUTS)
+    bit_depth: int | None = setting(None, "Of 16-bit files that do not state their own.", kind=int)
+    bands: Sequence[int] | None = setting(
+        None, "Which bands of a TIFF or JPEG 2000 to use.", metavar="R,G,B"
+    )
+    generic: PathLike | Sequence[PathLike] = setting((GENERIC,), "A timm backbone; repeatable.")
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N.")
+    precision: str = setting("auto", choices=PRECISIONS)
+    decode_memory: int = setting(2048, "MiB for all the images being decoded.", low=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.generic:
+            raise SettingError(f"Give at least one generic extractor, such as {GENERIC}.")
+
+
+class Overrides(TypedDict, total=False):
+    """What is set for one stream. In a change, None leaves a setting as it is."""
+
+    method: str | None
+    learner: str | None
+    guard: bool | None
+    step_images: int | None
+    learning_rate: float | None
+    shadow: bool | Literal["default"] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamSettings(Checked):
+    method: str = setting(METHOD, "How answers are adapted.", choices=METHODS)
+    learner: str = setting(
+        NO_LEARNER,
+        "Trains a copy of the model for each stream.",
+        choices=ChainMap(LEARNERS, {NO_LEARNER: ""}),
+    )
+    guard: bool = setting(True, "Undo and withhold harmful steps.")
+    step_images: int = setting(64, "Images per step of a learner.", low=2, high=256)
+    learning_rate: float | None = setting(
+        None, "By default, the learner's own.", kind=float, low=1e-12, high=1e6
+    )
+
+    def override(self, overrides: Mapping[str, Any]) -> "StreamSettings":
+        # One learner's rate means nothing to another.
+        is_other = overrides.get("learner", self.learner) != self.learner
+        rate = None if is_other else self.learning_rate
+        return StreamSettings.pick({**vars(self), "learning_rate": rate, **overrides})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(StreamSettings, ModelOptions):
+    bank_capacity: int = setting(BANK_CAPACITY, "Rows per stream.", low=1)
+    max_streams: int = setting(100_000, low=1)
+    stream_memory: int = setting(4096, "MiB for all streams.", low=1)
+    search: str = setting("torch", "Neighbour search.", choices=SEARCHES)
+    shadow: bool = setting(False, "Return the model's own answers, and adapt beside them.")
+    thumbnails: bool = setting(False, "Keep small pictures in memory, for the web page.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule(Checked):
+    """Of an offline retraining."""
+
+    recipe: str = setting("base", choices=RECIPES)
+    method: str = setting(METHOD, "Pseudolabels.", choices=VOTING_METHODS)
+    epochs: int = setting(8, low=1)
+    batch_size: int = setting(32, low=2)
+    learning_rate: float | None = setting(
+        None, "By default, 0.05 with BatchNorm, else 0.002.", kind=float, low=1e-12
+    )
+    seed: int = setting(0, low=0)
+
+
+class Quota:
+    """A limit that several owners share. Half of it is reserved for them, in equal parts."""
+
+    def __init__(self, limit: int, owners: Collection[str] = ("",)) -> None:
+        self.limit, self.owners = limit, owners
+        self.used = Counter[str]()
+        self._share = min(math.ceil(limit / 2 / len(owners)), limit // len(owners))
+
+    def allows(self, owner: str, amount: int, used: Counter[str] | None = None) -> bool:
+        used = self.used if used is None else used
+        reserved = 0
+        if used[owner] + amount > self._share:
+            reserved = sum(max(0, self._share - used[o]) for o in self.owners if o != owner)
+        return used.total() + reserved + amount <= self.limit
+
+    def describe(self, unit: str, scale: int = 1) -> str:
+        share = "This key's share of the" if len(self.owners) > 1 else "The"
+        return f"{share} limit of {self.limit // scale} {unit} is reached"
 
 
 def check_choice(setting: str, value: str, choices: Collection[str]) -> str:
@@ -52,15 +194,10 @@ def check_choice(setting: str, value: str, choices: Collection[str]) -> str:
     return value
 
 
-def check_count(setting: str, value: int) -> int:
-    if value < 1:
-        raise SettingError(f"{setting} must be at least 1, not {value}.")
-    return value
-
-
-def check_range(setting: str, value: float, lowest: float, highest: float) -> None:
+def check_range(setting: str, value: float, lowest: float, highest: float = math.inf) -> None:
     if not lowest <= value <= highest:
-        raise SettingError(f"{setting} must be from {lowest:g} to {highest:g}, not {value}.")
+        allowed = f"from {lowest:g} to {highest:g}" if highest < math.inf else f"at least {lowest}"
+        raise SettingError(f"{setting} must be {allowed}, not {value}.")
 
 
 def check_stream_name(name: str) -> str:

@@ -2,7 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class StreamKey(NamedTuple):
+    owner: str
+    """The name of an API key. Owners do not see each other's streams."""
+    name: str
 
 
 @dataclass(frozen=True)
@@ -130,6 +136,8 @@ class StreamInfo:
     signals: Signals | None = None
     """None before the first image."""
     measured_accuracy: MeasuredAccuracy | None = None
+    overrides: list[str] | None = None
+    """The settings that were given for this stream. The others follow the server's."""
 
 
 @dataclass(frozen=True)

@@ -1,39 +1,47 @@
-"""A server's settings, as the command line and the environment give them."""
+"""A server's settings, and the limits on a request that cannot be set."""
 
-import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
 
-from acclimate_service.limits import Limits
+from acclimate.options import Options, setting
 
-STREAM_SERIES = 20
+MAX_IMAGES = 512
+# Of a form or a JSON list. Well past the limit on images, whose refusal is the clearer one.
+MAX_PARTS = 10_000
+MAX_REQUEST_PIXELS = 4_000_000_000
+MAX_JSON_DEPTH = 16
+MAX_CONTROL_BODY_MB = 1
+SECONDS_FOR_EACH_MB = 10
+RETRY_AFTER_SECONDS = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerSettings:
-    host: str
-    port: int
-    api_key: str | None
-    api_keys: str | None
-    allow_open: bool
-    state: str | None
-    stream_series: int
-    log_level: str
-
-
-@dataclass(frozen=True)
-class Settings:
-    server: ServerSettings
-    limits: Limits
-    adapter_options: Mapping[str, Any]
-
-    @classmethod
-    def sort(cls, given: Mapping[str, Any]) -> Self:
-        rest = dict(given)
-        return cls(take(ServerSettings, rest), take(Limits, rest), rest)
-
-
-def take(kind: Any, given: dict[str, Any]) -> Any:
-    """Builds a dataclass from the options of the same names, and removes them from `given`."""
-    return kind(**{field.name: given.pop(field.name) for field in dataclasses.fields(kind)})
+class Settings(Options):
+    host: str = setting("127.0.0.1")
+    port: int = setting(8000, "0 takes a free one.", low=0, high=65535)
+    api_key: str | None = setting(
+        None, "The bearer token. Prefer ACCLIMATE_API_KEY.", metavar="KEY"
+    )
+    api_keys: str | None = setting(
+        None, "Named keys, each with its own streams.", metavar="NAME:KEY,..."
+    )
+    allow_open: bool = setting(False, "Serve beyond loopback with no API key.")
+    state: str | None = setting(
+        None,
+        "Where streams are stored. By default, your state folder.",
+        metavar="DIR|redis://...|none",
+    )
+    max_store_mb: int | None = setting(
+        None, "MiB in the store, past which new streams get 409.", kind=int, low=1
+    )
+    expire_days: float | None = setting(
+        None, "Delete streams that have been unused for this long.", kind=float, low=1e-6
+    )
+    expire_labelled: bool = setting(False, "Even those with labels or settings of their own.")
+    max_queue: int = setting(1024, "Waiting images, before 429.", low=1)
+    max_queued_mb: int = setting(2048, "Waiting MiB, before 429.", low=1)
+    max_body_mb: int = setting(1024, "MiB per request.", low=1)
+    body_seconds: float = setting(30.0, "Longest pause in a body.", low=1e-3)
+    # Longer than load balancers reuse a connection: 60 s at AWS, and 600 s at Google.
+    keep_alive_seconds: int = setting(620, "How long an idle connection stays open.", low=1)
+    stream_series: int = setting(20, "Streams in /metrics.", low=0)
+    log_level: str = setting("info", choices=("debug", "info", "warning"))

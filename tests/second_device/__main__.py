@@ -6,15 +6,16 @@ import pytest
 import safetensors.torch
 import torch
 
-from acclimate import adapter, device_crops, runner
-from acclimate.engines import eager
+from acclimate.engines import eager, runner
+from acclimate.imaging import device_crops
+from acclimate.streams import factory
 from tests.every_call import check_against_the_cpu
 from tests.second_device import DEVICE
 
 with pytest.raises(RuntimeError, match="same device"):
     torch.ones(2, device=DEVICE) + torch.ones(2)
 
-adapter.choose_device = torch.device
+factory.choose_device = torch.device
 eager._IMAGES_A_PASS[DEVICE.type] = eager._IMAGES_A_PASS["cuda"]
 runner.upload = device_crops.upload = torch.Tensor.to
 # safetensors asks for data pointers before it copies to the host.

@@ -1,6 +1,7 @@
 """A stream's bounded memory: features and source outputs, no pixels."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,11 +12,14 @@ from acclimate.engines.encoder import Encoded
 from acclimate.errors import FeedbackError
 from acclimate.types import StoredImage
 
+State: TypeAlias = tuple[dict[str, Any], dict[str, Tensor]]
+"""What a part of a stream remembers: notes fit for JSON, and tensors."""
 UNLABELLED = _UNANSWERED = -1
 
 # A near-duplicate is nearer to an earlier row than this share of the mean distance between rows.
 _DUPLICATE_DISTANCE = 0.15
 _LOWEST_LOGIT = -80.0
+_NOTED = ("capacity", "clock", "label_revision", "ids")
 _LEARNED = {"logits": "learned_logits", "source_features": "learned_features"}
 
 
@@ -28,7 +32,7 @@ class Column:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = self._name or name
 
-    def __get__(self, bank: "Bank", owner: type) -> Tensor:
+    def __get__(self, bank: "BankView", owner: type) -> Tensor:
         return bank.columns[self._name][: len(bank)]
 
 
@@ -59,6 +63,8 @@ class Bank:
     """The adapted answer when the image was first posted, or _UNANSWERED until it has one."""
     label = Column()
     """The class given as feedback, or UNLABELLED."""
+    revision = Column()
+    """Rises whenever the row's logits or features change, so that a store knows what to write."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -68,8 +74,6 @@ class Bank:
         """Counts the rows ever stored."""
         self.label_count = 0
         self.label_revision = 0
-        self.written_rows: set[int] = set()
-        """Those whose logits or features have changed since a store last looked."""
         self._rows: dict[str, int] = {}
 
     def __len__(self) -> int:
@@ -91,10 +95,6 @@ class Bank:
         """Up to `count` rows that are no near-duplicates, in order of arrival."""
         rows = (~self.is_near_duplicate).nonzero().flatten()
         return rows[self.arrival[rows].argsort()][-count:]
-
-    def votes(self, rows: Tensor) -> Tensor:
-        """Rows of any shape to their class probabilities: the feedback's, or else the source's."""
-        return self.apply_labels(rows, self.logits[rows].softmax(-1))
 
     def apply_labels(self, rows: Tensor, probabilities: Tensor) -> Tensor:
         """Replaces the probabilities of the rows that have a label."""
@@ -163,21 +163,42 @@ class Bank:
 
     def replace_labels(self, labels: Tensor) -> None:
         if not labels.equal(self.label):
-            self.label[:] = labels
+            # A new tensor, so that an earlier `state_dict` still holds the old labels.
+            self.columns["label"] = labels
             self.label_count = int(self.is_labelled.sum())
             self.label_revision += 1
 
-    def restore(self, ids: list[str], columns: dict[str, Tensor]) -> None:
-        self.ids, self.columns = ids, columns
-        self._rows = {id_: row for row, id_ in enumerate(ids)}
-        self.label_count = int(self.is_labelled.sum()) if ids else 0
+    def note_learned(self, rows: Tensor, logits: Tensor, features: Tensor) -> None:
+        """A row that gets no outputs of a learner, or no finite ones, keeps the frozen model's."""
+        if "learned_logits" not in self.columns:
+            self.columns |= {new: self.columns[old].clone() for old, new in _LEARNED.items()}
+            self.revision.add_(1)
+        finite, view = (logits.sum(1) + features.sum(1)).isfinite(), LearnedView(self)
+        view.logits[rows[finite]] = _level(logits[finite])
+        view.source_features[rows[finite]] = normalize(features[finite]).half()
+        self.revision[rows] += 1
+
+    def forget_learned(self) -> None:
+        self.columns = {n: each for n, each in self.columns.items() if n not in _LEARNED.values()}
+
+    def state_dict(self) -> State:
+        notes = {name: getattr(self, name) for name in _NOTED}
+        return notes, {name: column[: len(self)] for name, column in self.columns.items()}
+
+    def load_state_dict(self, notes: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self.capacity, self.clock, self.label_revision, self.ids = map(notes.__getitem__, _NOTED)
+        self.columns = columns = dict(tensors)
+        self._rows = {id_: row for row, id_ in enumerate(self.ids)}
+        self.label_count = int(self.is_labelled.sum()) if self else 0
         # In format 1, these columns may be missing or out of date.
-        if len(columns.get("adapted", ())) != len(ids):
+        if len(columns.get("adapted", ())) != len(self):
             is_its_label = self.is_labelled & (self.confidence == 1)
             columns["adapted"] = self.logits.argmax(1).where(is_its_label, self.answer)
             columns["adapted_confidence"] = self.confidence.clone()
-        if len(columns.get("first_adapted", ())) != len(ids):
+        if len(columns.get("first_adapted", ())) != len(self):
             columns["first_adapted"] = self.adapted.clone()
+        if len(columns.get("revision", ())) != len(self):
+            columns["revision"] = torch.zeros_like(self.answer, dtype=torch.int32)
 
     def _store(self, batch: Encoded, kept: list[int]) -> None:
         confidence, answer = batch.logits.softmax(1).max(1)
@@ -196,6 +217,7 @@ class Bank:
             "adapted_confidence": confidence,
             "first_adapted": torch.full_like(answer, _UNANSWERED),
             "label": torch.full_like(answer, UNLABELLED),
+            "revision": torch.zeros_like(answer, dtype=torch.int32),
         }
         if "learned_logits" in self.columns:
             values |= {learned: values[frozen] for frozen, learned in _LEARNED.items()}
@@ -204,9 +226,9 @@ class Bank:
             self.columns[name] = self.grow(self.columns.get(name, value[:0]), len(batch))
         rows = self._claim_rows(list(batch.ids), kept)
         index = answer.new_tensor(rows)
+        values["revision"] = self.revision[index] + 1
         for name, value in values.items():
             self.columns[name][index] = value
-        self.written_rows.update(rows)
         self.clock += len(batch)
         self._mark_near_duplicates()
 
@@ -249,28 +271,23 @@ class Bank:
         return free + evicted
 
 
-class LearnedBank(Bank):
-    """The same bank, read with a learner's outputs in the place of the frozen model's."""
+class LearnedView:
+    """A bank, read with a learner's outputs in the place of the frozen model's."""
 
     logits = Column(_LEARNED["logits"])
     source_features = Column(_LEARNED["source_features"])
 
     def __init__(self, bank: Bank) -> None:
-        # Not a copy: a change through either is a change of both.
-        self.__dict__ = bank.__dict__
+        self._bank = bank
 
-    def note_outputs(self, rows: Tensor, logits: Tensor, features: Tensor) -> None:
-        """A row that gets none, or none that are finite, keeps the frozen model's."""
-        if "learned_logits" not in self.columns:
-            self.columns |= {new: self.columns[old].clone() for old, new in _LEARNED.items()}
-        finite = (logits.sum(1) + features.sum(1)).isfinite()
-        self.logits[rows[finite]] = _level(logits[finite])
-        self.source_features[rows[finite]] = normalize(features[finite]).half()
-        self.written_rows.update(rows.tolist())
+    def __len__(self) -> int:
+        return len(self._bank)
 
-    def forget_outputs(self) -> None:
-        kept = self.columns.keys() - _LEARNED.values()
-        self.columns = {name: column for name, column in self.columns.items() if name in kept}
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._bank, name)
+
+
+BankView: TypeAlias = Bank | LearnedView
 
 
 def _level(logits: Tensor) -> Tensor:

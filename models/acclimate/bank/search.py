@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from acclimate.errors import SettingError
-from acclimate.options import SEARCHES, check_choice
 
 # faiss aborts the process if two threads use its GPU resources at once.
 _gpu_lock = threading.Lock()
@@ -45,7 +44,7 @@ def search_faiss(queries: Tensor, rows: Tensor, k: int) -> tuple[Tensor, Tensor]
 
 
 def choose_search(name: str, device: torch.device) -> Search:
-    if check_choice("search", name, SEARCHES) == "torch":
+    if name == "torch":
         return search_torch
     package = "faiss-gpu" if device.type == "cuda" else "faiss-cpu"
     missing = SettingError(

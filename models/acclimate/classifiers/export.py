@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from timm.models import save_for_hf
 
-from acclimate.classifiers import SourceModel
+from acclimate.classifiers.loading import SourceModel
 from acclimate.classifiers.networks import Classifier
 from acclimate.classifiers.support import check_exportable
 from acclimate.classifiers.timm_models import read_labels

@@ -1,17 +1,7 @@
 """What each kind of source model cannot do, and why."""
 
-from acclimate import options
-from acclimate.classifiers import SourceModel
+from acclimate.classifiers.loading import SourceModel
 from acclimate.errors import SettingError
-
-
-def check_method(source: SourceModel, method: str) -> None:
-    options.check_choice("method", method, options.METHODS)
-    if source.origin == "onnx" and method in options.METHODS_ON_SOURCE_FEATURES:
-        raise SettingError(
-            f"{method} needs the model's own features, and an ONNX file gives only its outputs: "
-            f"use {options.METHOD}."
-        )
 
 
 def check_trainable(source: SourceModel) -> None:

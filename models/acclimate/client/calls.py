@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import index
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict, Unpack
 from urllib.parse import quote
 
 import httpx
@@ -41,7 +41,8 @@ class Calls:
         self._headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
         self.timeout = timeout
         self._retry_seconds = retry_seconds
-        self._batch_size = options.check_count("batch_size", batch_size)
+        options.check_range("batch_size", batch_size, 1)
+        self._batch_size = batch_size
 
     def predict(
         self,
@@ -99,21 +100,10 @@ class Calls:
         return parse(reply, list[Moment], "history")
 
     def configure(
-        self,
-        stream: str = options.STREAM,
-        *,
-        method: str | None = None,
-        learner: str | None = None,
-        guard: bool | None = None,
-        step_images: int | None = None,
-        learning_rate: float | None = None,
-        shadow: bool | Literal["default"] | None = None,
+        self, stream: str = options.STREAM, **settings: Unpack[options.Overrides]
     ) -> Flow[StreamInfo]:
         """Creates the stream if it is new, and changes the given settings. Keeps the bank."""
-        body = {"method": method, "learner": learner, "guard": guard, "shadow": shadow}
-        numbers = {"step_images": step_images, "learning_rate": learning_rate}
-        reply = yield from self._send("PUT", _locate(stream), json=body | numbers)
-        return parse(reply, StreamInfo)
+        return parse((yield from self._send("PUT", _locate(stream), json=settings)), StreamInfo)
 
     def forget(self, stream: str = options.STREAM) -> Flow[None]:
         yield from self._send("DELETE", _locate(stream))

@@ -59,6 +59,6 @@ def _explain(response: httpx.Response) -> Exception:
     detail, problem = parse(response, str, "detail"), response.json()
     if problem.get("images"):
         return BadImagesError({bad["index"]: bad["reason"] for bad in problem["images"]})
-    if response.status_code == httpx.codes.NOT_FOUND and "stream" in detail:
+    if problem.get("code") == UnknownStreamError.code:
         return UnknownStreamError(detail)
-    return RequestError(detail, response.status_code)
+    return RequestError(detail, response.status_code, problem.get("code"))

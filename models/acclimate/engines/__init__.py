@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from acclimate.classifiers import Model
+from acclimate.classifiers.loading import Model
 
 OWN_PRECISION = "its own precision"
 

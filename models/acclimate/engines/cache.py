@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from acclimate.classifiers import Model
+from acclimate.classifiers.loading import Model
 from acclimate.engines.devices import describe_hardware
 
 logger = logging.getLogger(__name__)

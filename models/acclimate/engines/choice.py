@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from acclimate.classifiers import Model, SourceModel
+from acclimate.classifiers.loading import Model, SourceModel
 from acclimate.engines import Engine
 from acclimate.engines.cache import find_cached
 from acclimate.engines.devices import has_bf16

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from acclimate.classifiers import Model
+from acclimate.classifiers.loading import Model
 from acclimate.classifiers.networks import copy_to_device
 from acclimate.engines import Engine, join_passes
 from acclimate.engines.devices import compute_in

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from acclimate.classifiers import Model, SourceModel
+from acclimate.classifiers.loading import Model, SourceModel
 from acclimate.engines.runner import PreparedImage, Runner
-from acclimate.imaging.samples import Decoding
+from acclimate.options import ModelOptions
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,13 @@ class Encoder(Runner):
         source: SourceModel,
         generics: Sequence[Model],
         device: torch.device,
-        precision: str,
-        decoding: Decoding,
+        options: ModelOptions,
     ) -> None:
-        super().__init__([source, *generics], device, precision, decoding)
+        super().__init__([source, *generics], device, options)
         self.source = source
         self.generics = tuple(generics)
 
+    @torch.no_grad()
     def encode(self, images: Sequence[PreparedImage]) -> Encoded:
         crops, ((outputs, features), *generics) = self.run(images)
         reading = self.source.outputs

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acclimate.classifiers import Model
+from acclimate.classifiers.loading import Model
 from acclimate.engines.eager import EagerEngine
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256)

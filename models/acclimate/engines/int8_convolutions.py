@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d
 
-from acclimate.classifiers import Model
+from acclimate.classifiers.loading import Model
 from acclimate.imaging.synthetic import draw_calibration_crops
 
 # Of a convolution's output, in pixels of the image. On finer maps, pale or blurred detail is under

@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from acclimate.classifiers import Model
+from acclimate.classifiers.loading import Model
 from acclimate.classifiers.onnx_models import OnnxGraph
 from acclimate.engines import OWN_PRECISION, Engine, join_passes
 from acclimate.engines.cores import divide_cores, share_workers

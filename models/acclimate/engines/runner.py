@@ -1,25 +1,37 @@
 """Runs several models on the same images, each decoded once."""
 
+import io
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from acclimate.classifiers import Model
+from acclimate.classifiers.loading import Model
 from acclimate.engines import Engine, join_passes
 from acclimate.engines.choice import choose_engine
 from acclimate.engines.eager import EagerEngine
 from acclimate.errors import BadImagesError, ImageError
-from acclimate.imaging import ImageInput, decode_image, identify_image, is_reduced, read_content
+from acclimate.imaging import (
+    Content,
+    ImageInput,
+    decode_image,
+    estimate_memory,
+    identify_image,
+    is_reduced,
+    read_content,
+)
+from acclimate.imaging.budget import MemoryBudget
 from acclimate.imaging.device_crops import Canvas, can_crop_on_device, upload
 from acclimate.imaging.preprocessing import Preprocessing
 from acclimate.imaging.samples import Decoding
+from acclimate.options import ModelOptions
 
 _LARGEST_RUN = 256
 
@@ -45,13 +57,14 @@ def check_prepared(results: Sequence[PreparedImage | str]) -> list[PreparedImage
 
 class Runner:
     def __init__(
-        self, models: Sequence[Model], device: torch.device, precision: str, decoding: Decoding
+        self, models: Sequence[Model], device: torch.device, options: ModelOptions
     ) -> None:
-        self.decoding = decoding
+        self.decoding = Decoding(options.bit_depth, options.bands)
         self.models = tuple(models)
         self.device = device
-        self.precision = precision
-        self.engines = [choose_engine(model, device, precision) for model in self.models]
+        self.engines = [choose_engine(model, device, options.precision) for model in self.models]
+        self.decoders = ThreadPoolExecutor(torch.get_num_threads(), thread_name_prefix="decode")
+        self.decode_budget = MemoryBudget(options.decode_memory << 20)
         self.crops_on_device = device.type == "cuda"
         self._preprocessings = {model.preprocessing for model in self.models}
         self._min_side = max(each.decoded_side for each in self._preprocessings)
@@ -71,6 +84,12 @@ class Runner:
     def prepare(self, image: ImageInput, exact: bool = False) -> PreparedImage:
         """Decodes once, for all the models. Any thread may call this."""
         content = read_content(image)
+        with self.decode_budget.reserve(
+            estimate_memory(content, None if exact else self._min_side)
+        ):
+            return self._decode(image, content, exact)
+
+    def _decode(self, image: ImageInput, content: Content, exact: bool) -> PreparedImage:
         picture = decode_image(content, self.decoding, min_side=self._min_side)
         id_, wanted = identify_image(picture), self._preprocessings
         if exact:
@@ -102,6 +121,16 @@ class Runner:
             return str(image) if isinstance(image, ImageError) else self.prepare(image, exact)
         except ImageError as error:
             return f"{image!s}: {error}" if isinstance(image, str | os.PathLike) else str(error)
+
+    def try_prepare_all(
+        self, images: Iterable[ImageInput], exact: bool = False
+    ) -> list[PreparedImage | str]:
+        # An open file is read in turn. So is an iterator, which may reuse one buffer.
+        is_parallel = isinstance(images, list | tuple | np.ndarray) and not any(
+            isinstance(each, io.IOBase) or getattr(each, "fp", None) is not None for each in images
+        )
+        prepare = partial(self.try_prepare, exact=exact)
+        return list(self.decoders.map(prepare, images) if is_parallel else map(prepare, images))
 
     def run(self, images: Sequence[PreparedImage]) -> tuple[Tensor, list[list[Tensor]]]:
         """The first model's crops, and each one's outputs. Out of memory, it tries half as many.

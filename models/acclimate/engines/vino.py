@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit._trace import TracerWarning
 
-from acclimate.classifiers import Model, SourceModel
+from acclimate.classifiers.loading import Model, SourceModel
 from acclimate.engines import Engine, join_passes
 from acclimate.engines.cache import find_cached
 from acclimate.engines.cores import divide_cores, share_workers

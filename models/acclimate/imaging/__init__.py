@@ -14,8 +14,8 @@ from PIL import ExifTags, Image
 from acclimate.errors import ImageError, first_line
 from acclimate.imaging.colour import convert_to_srgb
 from acclimate.imaging.formats import HAVE_OWN_READER, open_file
-from acclimate.imaging.image_file import MAX_PIXELS
 from acclimate.imaging.samples import Decoding, Samples
+from acclimate.options import MAX_PIXELS
 
 Content: TypeAlias = bytes | Image.Image | npt.NDArray[Any]
 ImageInput: TypeAlias = Content | bytearray | BinaryIO | str | os.PathLike[str]
@@ -99,6 +99,14 @@ def count_pixels(data: bytes) -> int:
     """From the header alone. 0 for a file that `decode_image` refuses from its header."""
     try:
         return min(open_file(data, None).pixels, MAX_PIXELS)
+    except Exception:
+        return 0
+
+
+def estimate_memory(content: Content, min_side: int | None) -> int:
+    """The most bytes that decoding a file takes, from its header alone."""
+    try:
+        return open_file(content, min_side).estimate_memory() if isinstance(content, bytes) else 0
     except Exception:
         return 0
 

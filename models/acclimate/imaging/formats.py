@@ -7,7 +7,8 @@ from pathlib import Path
 from PIL import Image
 
 from acclimate.errors import ImageError, first_line
-from acclimate.imaging.image_file import MAX_PIXELS, OVER_PILLOWS_LIMIT, ImageFile
+from acclimate.imaging.image_file import OVER_PILLOWS_LIMIT, ImageFile
+from acclimate.options import MAX_PIXELS
 
 # By Pillow's name: its plugin, and our reader. Both are imported on first use.
 _FORMATS = {

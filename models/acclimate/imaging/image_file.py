@@ -11,14 +11,16 @@ from PIL import Image
 
 from acclimate.errors import ImageError
 from acclimate.imaging.samples import WHITE_16, Decoding, Samples
+from acclimate.options import MAX_PIXELS
 
-MAX_PIXELS = 80_000_000
 # A JPEG can be decoded at a half, a quarter or an eighth of its sides.
 MAX_JPEG_PIXELS = 4 * MAX_PIXELS
 
 # A plugin of Pillow's, called directly: `Image.open` hides why one fails.
 Plugin = Callable[[io.BytesIO, str], Image.Image]
 OVER_PILLOWS_LIMIT = (Image.DecompressionBombError, Image.DecompressionBombWarning)
+# Bounds on the copies that decoding makes. `python -m benchmarks.faults decoding` checks them.
+_BYTES_PER_PIXEL, _COPIES_OF_SAMPLES = 24, 4
 _lifting = threading.Lock()
 
 
@@ -32,6 +34,8 @@ def check_pixels(pixels: int, limit: int = MAX_PIXELS) -> int:
 
 class ImageFile:
     is_reduced = False
+    sample_bytes = 0
+    """Of the raw numbers, where a decoder holds them beside the 8-bit picture."""
 
     def __init__(self, data: bytes, plugin: Plugin) -> None:
         self.data, self.plugin = data, plugin
@@ -41,6 +45,11 @@ class ImageFile:
         """Returns the number of pixels, once it is known to be within the limit."""
         self.image = self.plugin(io.BytesIO(self.data), "")
         return check_pixels(math.prod(self.image.size))
+
+    def estimate_memory(self) -> int:
+        """The most bytes that it takes on its way to a crop."""
+        pixels = math.prod(self.image.size) if self.is_reduced else self.pixels
+        return _BYTES_PER_PIXEL * pixels + _COPIES_OF_SAMPLES * self.sample_bytes
 
     def reduce(self, min_side: int | None) -> None:
         """Arranges a cheaper decoding that keeps this many pixels a side, if the format has one."""
@@ -65,6 +74,8 @@ class JpegFile(ImageFile):
 
     def reduce(self, min_side: int | None) -> None:
         size = self.image.size
+        # A progressive file's coefficients are all held at once, at any scale.
+        self.sample_bytes = 2 * self.pixels if self.image.info.get("progressive") else 0
         side = min(min_side or math.inf, min(size) // (1 if self.pixels <= MAX_PIXELS else 2))
         if 2 * side <= min(size):
             self.image.draft("RGB", (int(side), int(side)))

@@ -7,8 +7,9 @@ import openjpeg
 from PIL import Image
 
 from acclimate.errors import ImageError
-from acclimate.imaging.image_file import MAX_PIXELS, ImageFile, check_pixels
+from acclimate.imaging.image_file import ImageFile, check_pixels
 from acclimate.imaging.samples import Decoding, Samples, choose_bands
+from acclimate.options import MAX_PIXELS
 
 # The decoder holds each one as 32 bits.
 _MAX_SAMPLES = 4 * MAX_PIXELS
@@ -18,7 +19,8 @@ class Jpeg2000File(ImageFile):
     def read_header(self) -> int:
         self._header: dict[str, Any] = openjpeg.get_parameters(self.data)
         pixels = check_pixels(self._header["rows"] * self._header["columns"])
-        if pixels * self._header["samples_per_pixel"] > _MAX_SAMPLES:
+        self.sample_bytes = 2 * (samples := pixels * self._header["samples_per_pixel"])
+        if samples > _MAX_SAMPLES:
             raise ImageError(f"its bands hold more than the limit of {_MAX_SAMPLES:,} values")
         return pixels
 

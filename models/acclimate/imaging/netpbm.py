@@ -10,6 +10,11 @@ _MAXVAL_OF_MODE = {"L": 255, "RGB": 255, "I": WHITE_16}
 
 
 class NetpbmFile(ImageFile):
+    def read_header(self) -> int:
+        pixels = super().read_header()
+        self.sample_bytes = min(len(self.data), 8 * pixels)
+        return pixels
+
     def load(self, decoding: Decoding) -> Image.Image:
         image = self.image
         if image.mode == "F":

@@ -24,8 +24,13 @@ class PngFile(ImageFile):
         except (ValueError, SyntaxError):
             return self._open_without_text()
 
+    @property
+    def sample_bytes(self) -> int:  # type: ignore[override]
+        is_deep = ";16" in str(self.image.tile[0].args)  # type: ignore[attr-defined]
+        return 2 * len(self.image.getbands()) * self.pixels if is_deep else 0
+
     def load(self, decoding: Decoding) -> Image.Image:
-        if ";16" in str(self.image.tile[0].args):  # type: ignore[attr-defined]
+        if self.sample_bytes:
             notes = {kind: body for kind, body, _ in self._list_chunks() if kind in _NOTES}
             if b"eXIf" in notes:
                 # Pillow has read only those that come before the pixels.

@@ -12,8 +12,9 @@ from PIL import ExifTags, Image
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
 from acclimate.errors import ImageError
-from acclimate.imaging.image_file import MAX_PIXELS, ImageFile, check_pixels
+from acclimate.imaging.image_file import ImageFile, check_pixels
 from acclimate.imaging.samples import Array, Decoding, Samples, choose_bands
+from acclimate.options import MAX_PIXELS
 
 _COLOURS = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.RGB: 3}
 _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
@@ -30,7 +31,8 @@ class TiffFile(ImageFile):
         self._file = tifffile.TiffFile(io.BytesIO(self.data), _multifile=False)
         self._page = page = _find_picture(self._file)
         pixels = check_pixels(_count_pixels(page))
-        if max(page.size, math.prod(page.chunks)) * page.dtype.itemsize > _MAX_BYTES:
+        self.sample_bytes = max(page.size, math.prod(page.chunks)) * page.dtype.itemsize
+        if self.sample_bytes > _MAX_BYTES:
             raise ImageError(f"its bands hold more than the limit of {_MAX_BYTES:,} bytes")
         return pixels
 

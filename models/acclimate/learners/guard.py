@@ -11,7 +11,8 @@ from torch import Tensor
 
 from acclimate.learners.losses import entropy
 
-REASONS = ("non_finite", "collapse", "disagreement", "out_of_memory")
+SECOND_OPINION = "consensus"
+ROLLBACK_REASONS = ("non_finite", "collapse", "disagreement", "out_of_memory")
 
 _REMEMBERED = 128
 _LATEST = 32
@@ -34,7 +35,7 @@ class Comparison:
 
 
 def find_harm(step: Comparison, weights: list[Tensor]) -> str | None:
-    """Why a step must be undone, as one of REASONS."""
+    """Why a step must be undone, as one of ROLLBACK_REASONS."""
     if not torch.stack([each.sum().isfinite() for each in (step.learned, *weights)]).all():
         return "non_finite"
     if _variety(step.learned) < _COLLAPSED_VARIETY * min(

@@ -1,33 +1,22 @@
 """One stream's learner at work: gathers images into steps, under the guard."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from acclimate import options
+from acclimate.bank import State
 from acclimate.learners import Batch, Learner
 from acclimate.learners.guard import Comparison, Record, find_harm
-
-
-@dataclass(frozen=True, kw_only=True)
-class LearningSettings:
-    learner: str = options.NO_LEARNER
-    guard: bool = True
-    step_images: int = options.STEP_IMAGES
-    learning_rate: float | None = None
-    """None is the learner's own."""
-
-    def __post_init__(self) -> None:
-        options.check_choice("learner", self.learner, [options.NO_LEARNER, *options.LEARNERS])
-        options.check_range("step_images", self.step_images, 2, options.MAX_STEP_IMAGES)
-        if self.learning_rate is not None:
-            options.check_range("learning_rate", self.learning_rate, 1e-12, 1e6)
-
+from acclimate.options import StreamSettings
 
 CreateLearner = Callable[[str], Learner]
+# A step can take gigabytes, so the whole process takes one at a time.
+_stepping = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -43,7 +32,7 @@ class Sample:
 
 
 class OnlineLearning:
-    def __init__(self, create: CreateLearner, settings: LearningSettings) -> None:
+    def __init__(self, create: CreateLearner, settings: StreamSettings) -> None:
         self.learner = create(settings.learner)
         self.settings = settings
         self.record = Record()
@@ -72,6 +61,15 @@ class OnlineLearning:
         crop = math.prod([len(preprocessing.mean), *preprocessing.size])
         return self._model_bytes + self.settings.step_images * crop
 
+    def state_dict(self) -> State:
+        notes = {"steps": self.steps, "last_step_harmed": self.last_step_harmed}
+        return notes, self.learner.tensors()
+
+    def load_state_dict(self, notes: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self.steps, self.last_step_harmed = notes["steps"], notes["last_step_harmed"]
+        for name, tensor in self.learner.tensors().items():
+            tensor.copy_(tensors[name])
+
     def take_outcomes(self) -> list[str | None]:
         """For each step since the last call, why it was undone, or None."""
         outcomes, self._outcomes = self._outcomes, []
@@ -86,7 +84,8 @@ class OnlineLearning:
                 self._gathered.append(image)
                 waiting.append(at)
             if len(self._gathered) >= self.settings.step_images:
-                outputs.update(zip(reversed(waiting), reversed(self._step()), strict=False))
+                with _stepping:
+                    outputs.update(zip(reversed(waiting), reversed(self._step()), strict=False))
                 waiting = []
         if self.steps and (rest := [at for at in range(len(images)) if at not in outputs]):
             inferred = self.learner.infer(torch.stack([images[at].crop for at in rest]))

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
-from acclimate.classifiers import SourceModel
+from acclimate.classifiers.loading import SourceModel
 from acclimate.classifiers.networks import copy_to_device
 from acclimate.classifiers.support import check_trainable
 from acclimate.engines.devices import compute_in, full_fp32

@@ -2,19 +2,27 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from acclimate.bank import Bank
+from acclimate.bank import BankView, State
 from acclimate.bank.search import Search
-from acclimate.options import METHODS, check_choice
+from acclimate.options import METHODS
 
 
 class Method(ABC):
     """One instance serves one stream."""
 
-    def __init__(self, bank: Bank, search: Search) -> None:
+    is_calibrated: ClassVar[bool] = False
+    """Whether its confidences are about as often right as they claim, and so estimate accuracy."""
+    needs_source_features: ClassVar[bool]
+
+    def __init_subclass__(cls, *, needs_source_features: bool = False) -> None:
+        # Not inherited, since a subclass may search other features than its base.
+        cls.needs_source_features = needs_source_features
+
+    def __init__(self, bank: BankView, search: Search) -> None:
         self.bank = bank
         self.search = search
 
@@ -24,12 +32,12 @@ class Method(ABC):
 
     @abstractmethod
     def explain(self, rows: Tensor) -> Tensor:
-        """For the batch just labelled, each bank row's say in each answer: [batch, rows], >= 0."""
+        """For the batch just predicted, each bank row's say in each answer: [batch, rows], >= 0."""
 
     def count_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.save()[1].values())
 
-    def save(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    def save(self) -> State:
         """What it remembers beside the bank: notes fit for JSON, which change whenever the tensors
         do, and tensors. After a crash, `load` may get a state that is older than the bank.
         """
@@ -39,6 +47,6 @@ class Method(ABC):
         """Takes back what `save` gave."""
 
 
-def create_method(name: str, bank: Bank, search: Search) -> Method:
-    method: type[Method] = pkgutil.resolve_name(METHODS[check_choice("method", name, METHODS)])
-    return method(bank, search)
+def find_method(name: str) -> type[Method]:
+    method: type[Method] = pkgutil.resolve_name(METHODS[name])
+    return method

@@ -7,9 +7,11 @@ from acclimate.methods import Method
 VOTERS = 10
 
 
-class Knn(Method):
+class Knn(Method, needs_source_features=True):
     def predict(self, rows: Tensor) -> Tensor:
-        return self.bank.apply_labels(rows, self.bank.votes(self.find_voters(rows)).mean(1))
+        bank, voters = self.bank, self.find_voters(rows)
+        votes = bank.apply_labels(voters, bank.logits[voters].softmax(-1))
+        return bank.apply_labels(rows, votes.mean(1))
 
     def explain(self, rows: Tensor) -> Tensor:
         voters = self.find_voters(rows)

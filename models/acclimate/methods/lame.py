@@ -12,7 +12,7 @@ _MOST_STEPS = 100
 _SETTLED = 1e-6
 
 
-class Lame(Method):
+class Lame(Method, needs_source_features=True):
     def predict(self, rows: Tensor) -> Tensor:
         own, links = self.bank.logits[rows], self._link(rows)
         answers = own.softmax(1)

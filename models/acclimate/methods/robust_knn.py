@@ -10,7 +10,7 @@ from acclimate.methods.knn import VOTERS, Knn
 CANDIDATES = 100
 
 
-class RobustKnn(Knn):
+class RobustKnn(Knn, needs_source_features=True):
     def find_voters(self, rows: Tensor) -> Tensor:
         source, generic = self.bank.source_features, self.bank.generic_features
         _, by_source = self.search(source[rows], source, CANDIDATES)

@@ -1,1 +1,93 @@
-"""Source-free retraining on a folder of unlabelled images (Tejero-de-Pablos et al., ECCV 2024)."""
+"""Offline retraining: from a folder of unlabelled images to an adapted timm folder."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, astuple
+from pathlib import Path
+
+from tqdm import tqdm
+
+from acclimate.classifiers.export import check_new_folder, export_model
+from acclimate.classifiers.folders import scan_folder
+from acclimate.classifiers.loading import Model, load_generics, load_source
+from acclimate.classifiers.support import check_exportable
+from acclimate.engines.devices import choose_device, limit_threads, trains_in_bf16
+from acclimate.engines.runner import Runner
+from acclimate.errors import SettingError
+from acclimate.imaging.samples import Decoding
+from acclimate.learners.trainer import Trainer
+from acclimate.offline.collection import Collection
+from acclimate.offline.training import Training
+from acclimate.offline.workspace import Workspace
+from acclimate.options import ModelOptions, Schedule
+
+# Fewer cannot be clustered, and training on the source's own answers teaches nothing.
+_FEWEST_IMAGES = 64
+
+
+def retrain(
+    folder: Path,
+    out: Path,
+    options: ModelOptions,
+    schedule: Schedule,
+    report: Callable[[str], object],
+) -> int:
+    """Returns the number of images that it trained on."""
+    check_new_folder(out)
+    decoding = Decoding(options.bit_depth, options.bands)
+    scanned = scan_folder(folder, unlabelled=True)
+    paths = scanned.paths
+    for path, why in scanned.skipped.items():
+        report(f"Skipped {path}: {why}")
+    _check_count(len(paths), folder)
+    limit_threads()
+    device, source = choose_device(options.device), load_source(options)
+    report(f"Adapting {source.weights}, with {json.dumps(source.preprocessing.describe())}")
+    check_exportable(source)
+    generics = load_generics(options.generic)
+    extractors = Runner(generics, device, options)
+
+    beside = out.with_name(f"{out.name}.partial")
+    workspace = Workspace(
+        beside, _fingerprint(folder, paths, [source, *generics], schedule, decoding)
+    )
+    with contextlib.closing(workspace):
+        with tqdm(desc="Reading", total=len(paths), unit="image") as bar:
+            collection, unreadable = Collection.scan(paths, extractors, workspace, bar.update)
+        # Training needs the device's memory that their engines hold.
+        del extractors
+        for reason in unreadable:
+            report(f"Skipped {reason}")
+        if len(collection) < _FEWEST_IMAGES:
+            workspace.remove()
+        _check_count(len(collection), folder)
+        trainer = Trainer(source, device, bf16=trains_in_bf16(device, options.precision))
+        with tqdm(desc="Training", total=schedule.epochs * len(collection), unit="image") as bar:
+            Training(trainer, collection, schedule).run(workspace, bar.update)
+        export_model(source, trainer.network, out)
+        workspace.remove()
+    return len(collection)
+
+
+def _check_count(count: int, folder: Path) -> None:
+    if count < _FEWEST_IMAGES:
+        raise SettingError(
+            f"{folder} has {count} distinct, readable images: give at least {_FEWEST_IMAGES}."
+        )
+
+
+def _fingerprint(
+    folder: Path,
+    paths: Sequence[Path],
+    models: Sequence[Model],
+    schedule: Schedule,
+    decoding: Decoding,
+) -> str:
+    files = [
+        (str(path.relative_to(folder)), path.exists() and path.stat().st_size) for path in paths
+    ]
+    run: list[object] = [files, [model.fingerprint for model in models], asdict(schedule)]
+    run += [each for each in astuple(decoding) if each]
+    return hashlib.sha256(json.dumps(run).encode()).hexdigest()

@@ -81,8 +81,7 @@ class Collection:
 def _scan_part(
     paths: Sequence[Path], extractors: Runner
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
-    with ThreadPoolExecutor(torch.get_num_threads()) as readers:
-        results = list(readers.map(extractors.try_prepare, paths))
+    results = extractors.try_prepare_all(list(paths))
     images = [each for each in results if isinstance(each, PreparedImage)]
     features = torch.empty(0)
     if images:

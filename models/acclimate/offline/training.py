@@ -13,11 +13,11 @@ from acclimate.bank.search import search_torch
 from acclimate.engines.encoder import Encoded
 from acclimate.errors import ModelError
 from acclimate.learners.trainer import Trainer
-from acclimate.methods import create_method
+from acclimate.methods import find_method
 from acclimate.offline.collection import Collection
 from acclimate.offline.recipes import Base
-from acclimate.offline.schedule import RECIPES, Schedule
 from acclimate.offline.workspace import Workspace
+from acclimate.options import RECIPES, Schedule
 
 # The size of the authors' bank. A larger collection is shuffled into rounds of at most this.
 _LARGEST_ROUND = 16_384
@@ -32,7 +32,7 @@ def vote(images: Encoded, method: str) -> Tensor:
     bank = Bank(2 * len(images))
     parts = torch.arange(len(images)).split(min(_ROWS_A_VOTE, bank.largest_batch))
     rows = [bank.add(images.select(part.tolist())) for part in parts]
-    voter = create_method(method, bank, search_torch)
+    voter = find_method(method)(bank, search_torch)
     return torch.cat([voter.predict(part) for part in rows])
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from acclimate.bank import Bank
+from acclimate.bank import Bank, State
 from acclimate.signals.drift import DriftDetector
 from acclimate.signals.recent_answers import RecentAnswers
 from acclimate.types import Drift, Moment, Signals
@@ -28,54 +28,56 @@ class Monitor:
         """The stream's count of images at the last look."""
         self._bank = bank
         self._class_names = class_names
-        self._watch = DriftDetector(bank)
+        self._drift = DriftDetector(bank)
         self._change_points: list[int] = []
         self._clock = 0
         """The bank's, at the last look."""
         self._repeated_share = 0.0
 
-    def update(self, images: int, method: str) -> None:
+    def update(self, images: int, is_calibrated: bool) -> None:
         # A young stream's figures move fast, and cost little.
         if images - self.looked_at < min(_IMAGES_A_LOOK, images / 8):
             return
         fresh = int(self._bank.is_fresh_since(self._clock).sum())
         self._repeated_share = round(1 - fresh / (images - self.looked_at), 4)
         self.looked_at, self._clock = images, self._bank.clock
-        if self._watch.check():
+        if self._drift.check():
             self.changes += 1
             self._change_points = [*self._change_points, images][-_CHANGE_POINTS_SHOWN:]
-        self._record(self._summarise(method))
+        self._record(self._summarise(is_calibrated))
 
     def count_bytes(self) -> int:
         return _BYTES_A_MOMENT * len(self.history)
 
-    def save(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        watch, tensors = self._watch.save()
+    def state_dict(self) -> State:
+        drift, tensors = self._drift.state_dict()
         notes = {
             "looked_at": self.looked_at,
             "changes": self.changes,
             "change_points": self._change_points,
             "history": [list(vars(moment).values()) for moment in self.history],
-            "watch": watch,
+            "watch": drift,
             "clock": self._clock,
             "repeated_share": self._repeated_share,
         }
         return notes, tensors
 
-    def load(self, notes: dict[str, Any], tensors: dict[str, Tensor], method: str) -> None:
+    def load_state_dict(
+        self, notes: dict[str, Any], tensors: dict[str, Tensor], is_calibrated: bool
+    ) -> None:
         self.looked_at, self.changes = notes["looked_at"], notes["changes"]
         self._change_points = notes["change_points"]
         self._clock, self._repeated_share = notes["clock"], notes["repeated_share"]
         self.history = [Moment(*values) for values in notes["history"]]
-        self._watch.load(notes["watch"], tensors)
-        self._summarise(method)
+        self._drift.load_state_dict(notes["watch"], tensors)
+        self._summarise(is_calibrated)
 
-    def _summarise(self, method: str) -> Signals:
+    def _summarise(self, is_calibrated: bool) -> Signals:
         recent = RecentAnswers(self._bank, self._class_names)
         self.signals = Signals(
             window=len(recent),
-            drift=Drift(round(self._watch.measure(), 4), self.changes, self._change_points),
-            estimated_accuracy=recent.estimate_accuracy(method),
+            drift=Drift(round(self._drift.measure(), 4), self.changes, self._change_points),
+            estimated_accuracy=recent.estimate_accuracy(is_calibrated),
             changed_share=recent.measure_changed_share(),
             class_mix=recent.list_class_mix(),
             commonest_changes=recent.list_commonest_changes(),

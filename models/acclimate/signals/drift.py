@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acclimate.bank import Bank
+from acclimate.bank import Bank, State
 
 _RECENT_ROWS, _FEWEST_ROWS = 128, 32
 _ORIGIN_ROWS = 512
@@ -63,12 +63,12 @@ class DriftDetector:
             return 0.0
         return _compare(self._origin, self._bank.generic_features[rows])[0]
 
-    def save(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    def state_dict(self) -> State:
         means = {"origin": self._origin, "era": self._era}
         notes = {name: [mean.clock, mean.count] for name, mean in means.items()}
         return notes, {name: torch.as_tensor(mean.total) for name, mean in means.items()}
 
-    def load(self, notes: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    def load_state_dict(self, notes: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self._origin, self._era = (
             _Mean(notes[name][0], notes[name][1], tensors[name]) for name in ("origin", "era")
         )

@@ -30,14 +30,14 @@ class RecentAnswers:
     def measure_changed_share(self) -> float:
         return _average(self._source != self._adapted)
 
-    def estimate_accuracy(self, method: str) -> EstimatedAccuracy | None:
+    def estimate_accuracy(self, is_calibrated: bool) -> EstimatedAccuracy | None:
         """An adapted answer is taken to be right as often as its confidence says, and the source's
         where it is the same.
         """
         if len(self) < _FEWEST_FOR_AN_ESTIMATE:
             return None
-        if method != "consensus":
-            # The other methods' confidences say less than the source's own.
+        if not is_calibrated:
+            # Such a method's confidences say less than the source's own.
             own = Estimate(_average(self._source_confidence), _OWN_CONFIDENCE_ERROR)
             return EstimatedAccuracy(own, None if self.measure_changed_share() else own)
         source_error, adapted_error = _CONSENSUS_ERRORS[len(self) == WINDOW]

@@ -1,1 +1,28 @@
-"""Streams."""
+"""Streams and their manager. Beside the public names, the service uses only what is named here."""
+
+from acclimate.engines.encoder import Encoded
+from acclimate.engines.runner import PreparedImage, check_prepared
+from acclimate.imaging import ImageInput, count_pixels
+from acclimate.learners.guard import ROLLBACK_REASONS
+from acclimate.streams.factory import StreamFactory
+from acclimate.streams.journal import FORMAT, Changes, Journal
+from acclimate.streams.manager import Outcome, StreamManager
+from acclimate.streams.pool import StreamPool
+from acclimate.streams.stream import Stream
+
+__all__ = [
+    "FORMAT",
+    "ROLLBACK_REASONS",
+    "Changes",
+    "Encoded",
+    "ImageInput",
+    "Journal",
+    "Outcome",
+    "PreparedImage",
+    "Stream",
+    "StreamFactory",
+    "StreamManager",
+    "StreamPool",
+    "check_prepared",
+    "count_pixels",
+]

@@ -1,58 +1,60 @@
-"""Makes streams on an adapter's settings: new ones, and those that come back from a store."""
+"""Loads the models that the options name, and makes streams for them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 
-from acclimate.bank.search import Search
-from acclimate.engines.devices import plain_modes, trains_in_bf16
+import torch
+
+from acclimate.bank.search import choose_search
+from acclimate.classifiers.loading import load_generics, load_source
+from acclimate.engines.devices import choose_device, limit_threads, plain_modes, trains_in_bf16
 from acclimate.engines.encoder import Encoder
+from acclimate.errors import SettingError
+from acclimate.imaging.samples import Decoding
 from acclimate.learners import Learner, find_learner
-from acclimate.learners.online import LearningSettings
 from acclimate.learners.trainer import Trainer
+from acclimate.methods import find_method
+from acclimate.options import METHOD, Options, StreamSettings
 from acclimate.streams.journal import Journal
-from acclimate.streams.stream import Stream
+from acclimate.streams.stream import Stream, StreamConfig
 
 
-@dataclass(frozen=True)
 class StreamFactory:
-    encoder: Encoder
-    search: Search
-    method: str
-    learning: LearningSettings
-    bank_capacity: int
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        # Whatever can be checked is checked first: a typo should not cost a download.
+        Decoding(options.bit_depth, options.bands)
+        limit_threads()
+        self.device = device = choose_device(options.device)
+        search = choose_search(options.search, device)
+        with torch.inference_mode(False):
+            self.source = load_source(options)
+            self.check_method(options.method)
+            self.encoder = Encoder(self.source, load_generics(options.generic), device, options)
+        self.config = StreamConfig(
+            StreamSettings.pick(vars(options)),
+            options.bank_capacity,
+            search,
+            self.source.labels.names,
+            self.create_learner,
+        )
 
     def create(self, name: str) -> Stream:
-        stream = self.create_bare(name, self.method, self.bank_capacity)
-        self._apply_defaults(stream)
-        return stream
+        return Stream(name, self.config)
 
     def restore(
-        self, name: str, parts: Mapping[str, bytes], former_names: Mapping[int, str] | None = None
+        self, name: str, parts: Mapping[str, bytes], former_names: Mapping[int, str]
     ) -> Journal:
-        device = self.encoder.device
-        journal = Journal.restore(
-            name, parts, self.create_bare, self.create_learner, device, former_names
-        )
-        self._apply_defaults(journal.stream)
-        return journal
-
-    def create_bare(self, name: str, method: str, capacity: int) -> Stream:
-        """With no learner."""
-        names = self.encoder.source.labels.names
-        return Stream(
-            name, method=method, bank_capacity=capacity, search=self.search, class_names=names
-        )
+        """`former_names` are the classes' names, for a stream that was stored without them."""
+        return Journal.restore(self.create(name), parts, self.device, former_names)
 
     def create_learner(self, name: str) -> Learner:
-        encoder = self.encoder
-        bf16 = trains_in_bf16(encoder.device, encoder.precision)
-        with plain_modes(encoder.device):
-            return find_learner(name)(Trainer(encoder.source, encoder.device, bf16=bf16))
+        bf16 = trains_in_bf16(self.device, self.options.precision)
+        with plain_modes(self.device):
+            return find_learner(name)(Trainer(self.source, self.device, bf16=bf16))
 
-    def _apply_defaults(self, stream: Stream) -> None:
-        """For all that was not chosen for the stream itself. What it has learned is never lost."""
-        if "method" not in stream.chosen:
-            stream.use_method(self.method)
-        if not stream.learning:
-            own = {name: getattr(stream.settings, name) for name in stream.chosen - {"method"}}
-            stream.use_learner(replace(self.learning, **own), self.create_learner)
+    def check_method(self, method: str) -> None:
+        if self.source.origin == "onnx" and find_method(method).needs_source_features:
+            raise SettingError(
+                f"{method} needs the model's own features, and an ONNX file gives only its "
+                f"outputs: use {METHOD}."
+            )

@@ -1,28 +1,26 @@
-"""A stream as named parts of bytes, of which only those that changed are written again.
+"""A stream's state as named parts of bytes, of which only those that changed are written again.
 
 docs/state.md describes the format. It holds no pickle and no pixels.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import safetensors
 import torch
-from torch import Tensor
 
-from acclimate.classifiers.labels import Labels
-from acclimate.errors import StateError, first_line
-from acclimate.learners.guard import Record
-from acclimate.learners.online import CreateLearner, LearningSettings
-from acclimate.signals.recent_answers import measure_accuracy
-from acclimate.streams.records import pack, seal, split_rows, unpack, unseal
+from acclimate.bank import State
+from acclimate.errors import SettingError, StateError, first_line
+from acclimate.streams.records import join_rows, list_layout, pack, split_rows, unpack
 from acclimate.streams.stream import Stream
 
 FORMAT = 1
-
 Changes = dict[str, bytes | None]
 """New contents, by part. None removes the part."""
+_FITS = ("method/", "learned-method/")
+_WEIGHTS = ("learner", "weights/", "unused-")
+_SMALL_FIT_BYTES = 2**20
+_CPU = torch.device("cpu")
 
 
 class Journal:
@@ -31,202 +29,116 @@ class Journal:
     def __init__(self, stream: Stream) -> None:
         """For a store that has nothing of it yet."""
         self.stream = stream
-        self._layout: list[list[Any]] = []
         self._stamps: dict[str, Any] = {}
-        """For each method and the learner, the notes that its stored state had."""
-        self._learner_parts: set[str] = set()
-        self._learning = stream.learning
-        self._looked_at = 0
-
-    @property
-    def unsaved_steps(self) -> int:
-        learning = self.stream.learning
-        saved = self._stamps.get("learner", {"steps": 0})["steps"]
-        return learning.steps - saved if learning and learning is self._learning else 0
-
-    @property
-    def has_unsaved_bulk(self) -> bool:
-        methods = self._save_methods().items()
-        return self.unsaved_steps > 0 or any(self._stamps.get(p) != s[0] for p, s in methods)
-
-    def collect(self, *, bulk: bool) -> Changes:
-        """What has changed since the last call. Without `bulk`, the large and rarely needed parts
-        are left for later: the methods' fits, and the learner's weights.
-        """
-        changes = self._collect_rows() | self._collect_removed() | self._collect_monitor()
-        changes["head"] = self._encode_head()
-        if bulk:
-            changes |= self._collect_methods() | self._collect_learner()
-        return changes
+        """For each part in the store, a value that changes whenever its content does."""
+        self._row_bytes = 0
+        """Collected since the last fit was."""
 
     @classmethod
     def restore(
         cls,
-        name: str,
+        stream: Stream,
         parts: Mapping[str, bytes],
-        create_stream: Callable[[str, str, int], Stream],
-        create_learner: CreateLearner,
         device: torch.device,
-        former_names: Mapping[int, str] | None = None,
+        former_names: Mapping[int, str],
     ) -> Self:
-        """`create_stream` takes a name, a method and a bank's capacity. `former_names` are the
-        classes' names for a stream that was stored without them.
-        """
+        """Loads the parts into a new stream."""
+        journal = cls(stream)
         try:
-            head, columns = unpack(parts["head"], device)
-            if head["format"] != FORMAT:
-                raise ValueError(f"its format is {head['format']}, and this release reads {FORMAT}")
-            stream = create_stream(name, head["method"], head["capacity"])
-            stream.use_learner(LearningSettings(**head["learning"]), create_learner)
-            journal = cls(stream)
-            advantages = columns.pop("advantages", None)
-            journal._restore_head(head, columns, parts, device)
-            journal._restore_methods(parts, device)
-            journal._restore_monitor(parts, device)
-            journal._restore_learner(head, advantages, parts, device)
-            journal._follow_names(head, former_names)
-        except (LookupError, ValueError, TypeError, safetensors.SafetensorError) as error:
+            state = _decode(parts, device)
+            head = state["head"][0]
+            head["label_names"] = {**former_names, **head.get("label_names", {})}
+            stream.load_state_dict(state)
+        except (LookupError, ValueError, TypeError, SettingError, safetensors.SafetensorError) as e:
             raise StateError(
-                f"The stored stream {name!r} cannot be read ({first_line(error)})."
-            ) from error
+                f"The stored stream {stream.name!r} cannot be read ({first_line(e)})."
+            ) from e
+        journal._stamps = dict.fromkeys(parts) | journal._stamp(state)
         return journal
 
-    def _collect_rows(self) -> Changes:
-        bank = self.stream.bank
-        wide = {name: column for name, column in bank.columns.items() if column.ndim == 2}
-        layout = [[n, str(c.dtype).removeprefix("torch."), c.shape[1]] for n, c in wide.items()]
-        rows = sorted(bank.written_rows if layout == self._layout else range(len(bank)))
-        self._layout = layout
-        bank.written_rows.clear()
-        if not rows:
-            return {}
-        joined = torch.cat([column[rows].view(torch.uint8) for column in wide.values()], dim=1)
-        contents = joined.cpu().numpy()
-        return {f"row/{row}": seal(contents[at].tobytes()) for at, row in enumerate(rows)}
+    @property
+    def unsaved_steps(self) -> int:
+        learning, stamp = self.stream.learning, self._stamps.get("learner")
+        return learning.steps - (stamp[1]["steps"] if stamp else 0) if learning else 0
 
-    def _encode_head(self) -> bytes:
-        stream, bank, learning = self.stream, self.stream.bank, self.stream.learning
-        notes = {
-            "format": FORMAT,
-            "method": stream.method,
-            "learning": asdict(stream.settings),
-            "chosen": sorted(stream.chosen),
-            "shadow": stream.shadow,
-            "images": stream.images,
-            "changed": stream.changed,
-            "capacity": bank.capacity,
-            "clock": bank.clock,
-            "label_revision": bank.label_revision,
-            "label_names": stream.name_labels(),
-            "ids": bank.ids,
-            "row_layout": self._layout,
+    def collect(self, *, bulk: bool, final: bool = False) -> Changes:
+        """What has changed since the last call, and always the head.
+
+        A learner's weights and the methods' fits are large, and wait for a call with `bulk`. Any
+        image changes the whole of a fit, so unless the call is `final`, a large one also waits
+        until as many bytes of rows have been written.
+        """
+        state = self.stream.state_dict()
+        stamps = self._stamp(state)
+        changes: Changes = dict.fromkeys(self._stamps.keys() - stamps.keys())
+        # Weights that pass from one part to another must never be in neither.
+        bulk |= final or any(part.startswith(_WEIGHTS) for part in changes)
+        due = [part for part, stamp in stamps.items() if self._stamps.get(part) != stamp]
+        head, columns = state["head"]
+        rows = join_rows(columns, [int(part[4:]) for part in due if part.startswith("row/")])
+        self._row_bytes += sum(map(len, rows.values()))
+        head = head | {"format": FORMAT, "row_layout": list_layout(columns)}
+        changes |= rows | {"head": pack(head, {n: c for n, c in columns.items() if c.ndim == 1})}
+        fit_bytes = sum(t.nbytes for p in due if p.startswith(_FITS) for t in state[p][1].values())
+        has_fits = final or (bulk and fit_bytes <= self._row_bytes + _SMALL_FIT_BYTES)
+        if has_fits and fit_bytes:
+            self._row_bytes = 0
+        for part, record in _split_records(state).items():
+            is_wanted = has_fits if part.startswith(_FITS) else bulk or part == "monitor"
+            if is_wanted and self._stamps.get(part) != stamps[part]:
+                changes[part] = pack(*record)
+        self._stamps = {
+            part: stamp if part in changes else self._stamps[part]
+            for part, stamp in stamps.items()
+            if part in changes or part in self._stamps
         }
-        tensors = {name: c[: len(bank)] for name, c in bank.columns.items() if c.ndim == 1}
-        if learning:
-            notes |= {"steps": learning.steps, "rollbacks": learning.rollbacks}
-            tensors["advantages"] = learning.record.advantages
-        return pack(notes, tensors)
-
-    def _save_methods(self) -> dict[str, tuple[dict[str, Any], dict[str, Tensor]]]:
-        states = {
-            f"{'learned-method' if learned else 'method'}/{name}": method.save()
-            for (name, learned), method in self.stream.methods.items()
-        }
-        return {part: state for part, state in states.items() if state[0]}
-
-    def _collect_removed(self) -> Changes:
-        kept = set(self._save_methods())
-        removed: set[str] = set()
-        if self.stream.learning is self._learning:
-            kept.add("learner")
-        else:
-            removed, self._learner_parts = self._learner_parts, set()
-            self._learning = self.stream.learning
-        removed |= self._stamps.keys() - kept
-        self._stamps = {part: stamp for part, stamp in self._stamps.items() if part in kept}
-        return dict.fromkeys(removed)
-
-    def _collect_methods(self) -> Changes:
-        changes: Changes = {}
-        for part, (notes, tensors) in self._save_methods().items():
-            if self._stamps.get(part) != notes:
-                changes[part], self._stamps[part] = pack(notes, tensors), notes
         return changes
 
-    def _collect_learner(self) -> Changes:
-        learning = self.stream.learning
-        if not (learning and self.unsaved_steps):
-            return {}
-        # A part for each tensor, since stores limit the size of a value.
-        changes: Changes = {
-            f"weights/{name}": pack({}, {"value": tensor})
-            for name, tensor in learning.learner.tensors().items()
-        }
-        self._learner_parts = set(changes)
-        notes = {"steps": learning.steps, "last_step_harmed": learning.last_step_harmed}
-        changes["learner"], self._stamps["learner"] = pack(notes, {}), notes
-        return changes
+    def mark_unsaved(self, parts: Iterable[str]) -> None:
+        """For changes that did not reach the store."""
+        self._stamps |= dict.fromkeys(parts)
 
-    def _collect_monitor(self) -> Changes:
-        monitor = self.stream.monitor
-        if monitor.looked_at == self._looked_at:
-            return {}
-        self._looked_at = monitor.looked_at
-        return {"monitor": pack(*monitor.save())}
+    def _stamp(self, state: Mapping[str, State]) -> dict[str, Any]:
+        head, columns = state["head"]
+        layout, bank = list_layout(columns), self.stream.bank
+        revisions = bank.revision.tolist() if bank else []
+        stamps: dict[str, Any] = {f"row/{row}": (at, layout) for row, at in enumerate(revisions)}
+        stamps["head"] = None
+        for part, (notes, tensors) in state.items():
+            if part != "head":
+                names = _split_records({part: (notes, tensors)})
+                learner = part == "learner" and head["learning"]["learner"]
+                stamps |= dict.fromkeys(names, (learner, notes))
+        return stamps
 
-    def _restore_head(
-        self,
-        head: dict[str, Any],
-        columns: dict[str, Tensor],
-        parts: Mapping[str, bytes],
-        device: torch.device,
-    ) -> None:
-        stream, bank, self._layout = self.stream, self.stream.bank, head["row_layout"]
-        stream.images, stream.changed = head["images"], head["changed"]
-        stream.chosen, stream.shadow = frozenset(head["chosen"]), head.get("shadow")
-        rows = [unseal(parts[f"row/{row}"]) for row in range(len(head["ids"]))]
-        bank.restore(head["ids"], columns | split_rows(rows, self._layout, device))
-        bank.clock, bank.label_revision = head["clock"], head["label_revision"]
-        stream.measured_accuracy = measure_accuracy(bank)
 
-    def _follow_names(self, head: dict[str, Any], former_names: Mapping[int, str] | None) -> None:
-        """Labels are stored as indices, and the user may since have reordered the names."""
-        stream = self.stream
-        if not (labelled := stream.name_labels()):
-            return
-        former = dict(enumerate(stream.class_names) if former_names is None else former_names)
-        former |= {int(at): name for at, name in head.get("label_names", {}).items()}
-        stream.move_labels(Labels(stream.class_names).follow(former, labelled))
+def _name_weights(part: str) -> str | None:
+    """The prefix of a learner's tensors. Each is a part, since stores limit a value's size."""
+    kind, slash, learner = part.partition("/")
+    return kind.replace("learner", "weights") + f"{slash}{learner}/" if "learner" in kind else None
 
-    def _restore_methods(self, parts: Mapping[str, bytes], device: torch.device) -> None:
-        stream = self.stream
-        for part, content in parts.items():
-            kind, _, method = part.partition("/")
-            if kind in ("method", "learned-method"):
-                notes, tensors = unpack(content, device)
-                stream.find_method(method, learned=kind != "method").load(notes, tensors)
-                self._stamps[part] = notes
 
-    def _restore_monitor(self, parts: Mapping[str, bytes], device: torch.device) -> None:
-        if "monitor" in parts:
-            self.stream.monitor.load(*unpack(parts["monitor"], device), self.stream.method)
-            self._looked_at = self.stream.monitor.looked_at
+def _split_records(state: Mapping[str, State]) -> dict[str, State]:
+    records: dict[str, State] = {}
+    for part, (notes, tensors) in state.items():
+        if prefix := _name_weights(part):
+            records[part] = notes, {}
+            records |= {prefix + name: ({}, {"value": each}) for name, each in tensors.items()}
+        elif part != "head":
+            records[part] = notes, tensors
+    return records
 
-    def _restore_learner(
-        self,
-        head: dict[str, Any],
-        advantages: Tensor | None,
-        parts: Mapping[str, bytes],
-        device: torch.device,
-    ) -> None:
-        if not (learning := self.stream.learning):
-            return
-        if "learner" in parts:
-            notes = self._stamps["learner"] = unpack(parts["learner"], device)[0]
-            learning.steps, learning.last_step_harmed = notes["steps"], notes["last_step_harmed"]
-            for part, tensor in learning.learner.tensors().items():
-                tensor.copy_(unpack(parts[f"weights/{part}"], device)[1]["value"])
-                self._learner_parts.add(f"weights/{part}")
-        learning.rollbacks = head["rollbacks"]
-        # After a crash the weights can be older than the record, which then says nothing.
-        learning.record = Record(advantages if learning.steps == head["steps"] else None)
+
+def _decode(parts: Mapping[str, bytes], device: torch.device) -> dict[str, State]:
+    head, columns = unpack(parts["head"], device)
+    if head["format"] != FORMAT:
+        raise ValueError(f"its format is {head['format']}, and this release reads {FORMAT}")
+    rows = [parts[f"row/{row}"] for row in range(len(head["ids"]))]
+    state = {"head": (head, columns | split_rows(rows, head["row_layout"], device))}
+    for part, content in parts.items():
+        if not part.startswith(("head", "row/", "weights/", "unused-weights/")):
+            state[part] = unpack(content, device)
+        if prefix := _name_weights(part):
+            for name in (each for each in parts if each.startswith(prefix)):
+                state[part][1][name.removeprefix(prefix)] = unpack(parts[name], _CPU)[1]["value"]
+    return state

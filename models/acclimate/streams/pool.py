@@ -2,30 +2,33 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from weakref import WeakValueDictionary
 
-from acclimate import options
 from acclimate.errors import TooManyStreamsError, UnknownStreamError
-from acclimate.options import StreamKey
+from acclimate.options import Quota, StreamSettings, check_stream_name
+from acclimate.streams.factory import StreamFactory
 from acclimate.streams.stream import Stream
-from acclimate.types import StreamInfo
+from acclimate.types import StreamInfo, StreamKey
 
 
-class Registry:
+class StreamPool:
     """In memory alone. The service's subclass keeps streams in a store as well."""
 
-    def __init__(self, create: Callable[[str], Stream], max_streams: int, memory_mb: int) -> None:
-        self.create = create
-        self.max_streams = max_streams
-        self.memory_mb = memory_mb
+    def __init__(self, factory: StreamFactory, owners: Collection[str] = ("",)) -> None:
+        self.factory, self.owners = factory, owners
         self.streams: dict[StreamKey, Stream] = {}
         self.shadows: dict[str, bool] = {}
         """By owner: shadow mode, where it was switched after the start."""
+        self.count = Quota(factory.options.max_streams, owners)
+        self.memory = Quota(factory.options.stream_memory << 20, owners)
         self.bytes_held = 0
         self._sizes: dict[StreamKey, int] = {}
         self._locks = WeakValueDictionary[StreamKey, threading.RLock]()
-        self._books = threading.Lock()
+        self._accounting = threading.Lock()
+        # A learner that does not suit the model or the limit fails now, not at the first image.
+        self._check_fits_alone(factory.create(""))
 
     @contextlib.contextmanager
     def use(self, key: StreamKey, *, create: bool = False) -> Iterator[Stream]:
@@ -34,7 +37,11 @@ class Registry:
             try:
                 yield stream
             finally:
-                self._count(key)
+                self._measure(key)
+
+    def read(self, key: StreamKey) -> contextlib.AbstractContextManager[Stream]:
+        """As `use`, for a caller that changes nothing."""
+        return self.use(key)
 
     @contextlib.contextmanager
     def change(self, key: StreamKey, *, create: bool = False) -> Iterator[Stream]:
@@ -42,19 +49,15 @@ class Registry:
         with self.lock_of(key):
             was_there = self._exists(key)
             with self.use(key, create=create) as stream:
-                undo = stream.remember()
+                before = stream.state_dict()
                 try:
                     yield stream
                     self._commit(key, stream)
                 except BaseException:
-                    undo()
+                    stream.load_state_dict(before)
                     if not was_there:
                         self._drop(key)
                     raise
-
-    def read(self, key: StreamKey) -> contextlib.AbstractContextManager[Stream]:
-        """As `use`, for a caller that changes nothing."""
-        return self.use(key)
 
     def forget(self, key: StreamKey) -> None:
         with self.use(key):
@@ -65,6 +68,15 @@ class Registry:
         if stream := self.streams.get(key):
             return stream.describe()
         raise self._unknown(key)
+
+    def peek_settings(self, key: StreamKey) -> StreamSettings:
+        """With no wait for the stream's lock. Of one that is not in memory, the defaults."""
+        return (
+            stream.settings if (stream := self.streams.get(key)) else self.factory.config.defaults
+        )
+
+    def preload(self, key: StreamKey) -> None:
+        """Brings the stream into memory, if it is kept anywhere else."""
 
     def list_names(self, owner: str) -> set[str]:
         return {key.name for key in list(self.streams) if key.owner == owner}
@@ -78,57 +90,62 @@ class Registry:
         self.shadows = others if shadow is None else others | {owner: shadow}
 
     def lock_of(self, key: StreamKey) -> "threading.RLock":
-        with self._books:
+        with self._accounting:
             return self._locks.setdefault(key, threading.RLock())
 
     def _exists(self, key: StreamKey) -> bool:
         return key in self.streams
 
     def _open(self, key: StreamKey, create: bool) -> Stream:
-        stream = self.streams.get(key)
-        if not stream:
+        if not (stream := self.streams.get(key)):
             if not create:
                 raise self._unknown(key)
-            options.check_stream_name(key.name)
-            self._check_count(len(self.streams))
-            stream = self.create(key.name)
+            check_stream_name(key.name)
+            self._check_count(key.owner, self.count.used)
+            stream = self.factory.create(key.name)
         if create and len(stream.bank) < stream.bank.capacity:
-            self.check_memory(self._bytes_with(key, stream))
+            self._check_memory(key, stream)
         self.streams[key] = stream
         return stream
 
     def _commit(self, key: StreamKey, stream: Stream) -> None:
         """Makes a change last, or raises. In memory, it only has to fit."""
         if stream.count_bytes() > self._sizes.get(key, 0):
-            self.check_memory(self._bytes_with(key, stream))
+            self._check_memory(key, stream)
 
     def _drop(self, key: StreamKey) -> None:
         self.streams.pop(key, None)
-        self._count(key)
+        self._measure(key)
 
-    def _bytes_with(self, key: StreamKey, stream: Stream) -> int:
-        return self.bytes_held - self._sizes.get(key, 0) + stream.count_bytes()
+    def _measure(self, key: StreamKey) -> None:
+        size = stream.count_bytes() if (stream := self.streams.get(key)) else 0
+        with self._accounting:
+            before = self._sizes.pop(key, 0)
+            if size:
+                self._sizes[key] = size
+            self.bytes_held += size - before
+            self.memory.used[key.owner] += size - before
+            self.count.used[key.owner] += bool(size) - bool(before)
 
-    def _count(self, key: StreamKey) -> None:
-        with self._books:
-            self.bytes_held -= self._sizes.pop(key, 0)
-            if stream := self.streams.get(key):
-                self._sizes[key] = stream.count_bytes()
-                self.bytes_held += self._sizes[key]
-
-    def _check_count(self, count: int) -> None:
-        if count >= self.max_streams:
+    def _check_count(self, owner: str, counts: Counter[str]) -> None:
+        if not self.count.allows(owner, 1, counts):
             raise TooManyStreamsError(
-                f"The limit of {self.max_streams} streams is reached: "
-                "forget one, or raise max_streams."
+                f"{self.count.describe('streams')}: forget one, or raise max_streams."
             )
 
-    def check_memory(self, needed: int) -> None:
-        if needed > self.memory_mb * 2**20:
-            raise TooManyStreamsError(
-                f"Streams would need {needed >> 20} MiB, over the limit of {self.memory_mb} MiB: "
-                "forget one, turn a learner off, or raise stream_memory."
-            )
+    def _check_memory(self, key: StreamKey, stream: Stream) -> None:
+        if not self.memory.allows(key.owner, stream.count_bytes() - self._sizes.get(key, 0)):
+            raise self._too_large()
+
+    def _check_fits_alone(self, stream: Stream) -> None:
+        if stream.count_bytes() > self.memory.limit:
+            raise self._too_large()
+
+    def _too_large(self) -> TooManyStreamsError:
+        return TooManyStreamsError(
+            f"{self.memory.describe('MiB for streams', 2**20)}: "
+            "forget one, turn a learner off, or raise stream_memory."
+        )
 
     def _unknown(self, key: StreamKey) -> UnknownStreamError:
         return UnknownStreamError(f"There is no stream named {key.name[:200]!r}.")

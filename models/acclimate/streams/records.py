@@ -13,12 +13,25 @@ from torch import Tensor
 _DTYPES = {"float32": torch.float32, "float16": torch.float16}
 
 
+def list_layout(columns: Mapping[str, Tensor]) -> list[list[Any]]:
+    wide = [(name, each) for name, each in columns.items() if each.ndim == 2]
+    return [[name, str(each.dtype).removeprefix("torch."), each.shape[1]] for name, each in wide]
+
+
+def join_rows(columns: Mapping[str, Tensor], rows: list[int]) -> dict[str, bytes]:
+    if not rows:
+        return {}
+    wide = [each[rows].view(torch.uint8) for each in columns.values() if each.ndim == 2]
+    joined = torch.cat(wide, dim=1).cpu().numpy()
+    return {f"row/{row}": seal(joined[at].tobytes()) for at, row in enumerate(rows)}
+
+
 def split_rows(
-    rows: list[memoryview], layout: list[list[Any]], device: torch.device
+    rows: list[bytes], layout: list[list[Any]], device: torch.device
 ) -> dict[str, Tensor]:
     if not rows:
         return {}
-    joined = torch.from_numpy(np.stack([np.frombuffer(row, np.uint8) for row in rows]))
+    joined = torch.from_numpy(np.stack([np.frombuffer(unseal(row), np.uint8) for row in rows]))
     pieces = joined.split([_DTYPES[dtype].itemsize * width for _, dtype, width in layout], dim=1)
     return {
         name: piece.flatten().clone().view(_DTYPES[dtype]).view(len(rows), width).to(device)

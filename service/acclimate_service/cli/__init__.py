@@ -1,10 +1,12 @@
 """The `acclimate` command. Whatever is slow to import is imported inside a command."""
 
+import dataclasses
 import json
 import re
+import shlex
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,31 +15,17 @@ import click
 from click.core import ParameterSource
 
 from acclimate import AcclimateError, SettingError, options
-from acclimate.offline.schedule import RECIPES, VOTING_METHODS, Schedule
-from acclimate_service import limits
-from acclimate_service.limits import Limits
-from acclimate_service.settings import STREAM_SERIES, Settings, take
+from acclimate.options import ModelOptions, Options, Schedule, StreamSettings
+from acclimate_service.settings import MAX_IMAGES, Settings
 
 if TYPE_CHECKING:
     from acclimate_service.cli.replay.target import Target
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
-
-_SET_FOR_A_STREAM = ("method", "learner", "guard", "step_images", "learning_rate")
 _COUNT = click.IntRange(min=1)
 _RATE = click.FloatRange(0, min_open=True)
 _SHARE = click.FloatRange(0, 1)
 _OUTPUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
-
-
-def _setting(flag: str, meaning: str, **details: Any) -> Decorator:
-    """An option that can also be set in the environment."""
-    variable = "ACCLIMATE_" + flag.partition("/")[0].removeprefix("--").replace("-", "_").upper()
-    return click.option(flag, envvar=variable, help=meaning, **details)
-
-
-def _together(*settings: Decorator) -> Decorator:
-    return lambda command: reduce(lambda inner, outer: outer(inner), reversed(settings), command)
 
 
 class _PortOption(click.Option):
@@ -61,49 +49,44 @@ def _read_preprocessing(text: str) -> dict[str, Any] | str:
     return found
 
 
-_model_settings = _together(
-    _setting("--model", "A timm or transformers name or folder; FILE.onnx.", default=options.MODEL),
-    _setting("--checkpoint", "Weights for the architecture in --model.", metavar="FILE"),
-    _setting(
-        "--checkpoint-key", "Which of its sets of weights, such as state_dict.", metavar="KEY"
-    ),
-    _setting("--labels", "Class names: one per line, or CSV, JSON or YAML.", metavar="FILE"),
-    _setting(
-        "--preprocessing",
-        'What the model was trained with, such as \'{"size": 224, "mean": 0.5, "std": 0.5}\'.',
-        type=_read_preprocessing,
-        metavar="JSON|imagenet",
-    ),
-    _setting(
-        "--outputs", "What the model gives.", type=click.Choice(options.OUTPUTS), default="auto"
-    ),
-    _setting(
-        "--bit-depth", "Of 16-bit files that do not state their own.", type=click.IntRange(8, 16)
-    ),
-    _setting(
-        "--bands", "Which bands of a TIFF or JPEG 2000 to use.", type=_read_bands, metavar="R,G,B"
-    ),
-    _setting("--generic", "A timm backbone; repeatable.", multiple=True, default=[options.GENERIC]),
-    _setting("--device", "auto, cpu, cuda or cuda:N.", default="auto"),
-    _setting("--precision", "", type=click.Choice(options.PRECISIONS), default="auto"),
-)
-_stream_settings = _together(
-    _setting("--method", "", type=click.Choice(options.METHODS), default=options.METHOD),
-    _setting(
-        "--learner",
-        "Trains a copy of the model for each stream.",
-        type=click.Choice([options.NO_LEARNER, *options.LEARNERS]),
-        default=options.NO_LEARNER,
-    ),
-    _setting("--guard/--no-guard", "Undo and withhold harmful steps.", default=True),
-    _setting("--step-images", "Images a learner's step.", default=options.STEP_IMAGES),
-    _setting("--learning-rate", "[default: the learner's own]", type=float),
-    _setting("--bank-capacity", "Rows a stream.", type=_COUNT, default=options.BANK_CAPACITY),
-    _setting("--max-streams", "", type=_COUNT, default=options.MAX_STREAMS),
-    _setting("--stream-memory", "MiB for all streams.", default=options.STREAM_MEMORY_MB),
-    _setting("--search", "Neighbour search.", type=click.Choice(options.SEARCHES), default="torch"),
-)
-_api_key = _setting("--api-key", "The bearer token. Prefer ACCLIMATE_API_KEY.", metavar="KEY")
+_PARSED: dict[str, dict[str, Any]] = {
+    "preprocessing": {"type": _read_preprocessing},
+    "bands": {"type": _read_bands},
+    "generic": {"multiple": True},
+    "port": {"cls": _PortOption},
+}
+
+
+def _to_option(field: dataclasses.Field[Any], *, from_environment: bool) -> Decorator:
+    flag, details = "--" + field.name.replace("_", "-"), field.metadata
+    kind = details.get("kind", type(field.default))
+    written: dict[str, Any] = {"default": field.default, "metavar": details.get("metavar")}
+    if kind is bool:
+        flag += f"/--no-{flag[2:]}" if field.default else ""
+        written["is_flag"] = True
+    elif "choices" in details:
+        written["type"] = click.Choice(list(details["choices"]))
+    elif kind in (int, float):
+        limited = click.IntRange if kind is int else click.FloatRange
+        written["type"] = limited(details["low"], details.get("high")) if "low" in details else kind
+    variable = f"ACCLIMATE_{field.name.upper()}" if from_environment else None
+    written |= _PARSED.get(field.name, {})
+    return click.option(flag, envvar=variable, help=details["meaning"], **written)
+
+
+def _options(kind: Any, *, skip: Collection[str] = (), from_environment: bool = True) -> Decorator:
+    """An option for each field of a dataclass of settings."""
+    fields = [each for each in reversed(dataclasses.fields(kind)) if each.name not in skip]
+    added = [_to_option(each, from_environment=from_environment) for each in fields]
+    return lambda command: reduce(lambda inner, outer: outer(inner), added, command)
+
+
+def _take(kind: Any, given: dict[str, Any]) -> Any:
+    """Builds a dataclass from the options of the same names, and removes them from `given`."""
+    return kind(**{field.name: given.pop(field.name) for field in dataclasses.fields(kind)})
+
+
+_api_key = _to_option(Settings.__dataclass_fields__["api_key"], from_environment=True)
 
 
 @click.group(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
@@ -113,49 +96,22 @@ def acclimate() -> None:
 
 
 @acclimate.command()
-@_model_settings
-@_stream_settings
-@_setting("--shadow", "Return the model's own answers, and adapt beside them.", is_flag=True)
-@_setting("--thumbnails", "Keep small pictures in memory, for the web page.", is_flag=True)
-@_setting("--host", "", default="127.0.0.1")
-@_setting(
-    "--port", "0 takes a free one.", type=click.IntRange(0, 65535), default=8000, cls=_PortOption
-)
-@_api_key
-@_setting("--api-keys", "Named keys, each with its own streams.", metavar="NAME:KEY,...")
-@_setting("--allow-open", "Serve beyond loopback with no API key.", is_flag=True)
-@_setting(
-    "--state",
-    "Where streams are stored.  [default: your state folder]",
-    metavar="DIR|redis://...|none",
-)
-@_setting("--max-queue", "Waiting images, before 429.", type=_COUNT, default=Limits.max_queue)
-@_setting("--max-queued-mb", "Waiting MiB, before 429.", type=_COUNT, default=Limits.max_queued_mb)
-@_setting("--max-body-mb", "MiB a request.", type=_COUNT, default=Limits.max_body_mb)
-@_setting("--body-seconds", "Longest pause in a body.", type=_RATE, default=Limits.body_seconds)
-@_setting(
-    "--keep-alive-seconds",
-    "How long an idle connection stays open.",
-    type=_COUNT,
-    default=Limits.keep_alive_seconds,
-)
-@_setting("--stream-series", "Streams in /metrics.", type=click.IntRange(0), default=STREAM_SERIES)
-@_setting("--log-level", "", type=click.Choice(["debug", "info", "warning"]), default="info")
+@_options(Settings)
 def serve(**given: Any) -> None:
     """Serve a model over HTTP. Each option is also ACCLIMATE_<NAME> in the environment."""
     from acclimate_service.cli.serve import serve
 
-    serve(Settings.sort(given))
+    serve(Settings(**given))
 
 
 def read_environment() -> Settings:
     """The settings that `acclimate serve` would have with no option on its command line."""
-    return Settings.sort(serve.make_context("serve", []).params)
+    return Settings(**serve.make_context("serve", []).params)
 
 
 @acclimate.command()
 @click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path))
-@_setting("--url", "A running server.", default=options.URL)
+@click.option("--url", envvar="ACCLIMATE_URL", help="A running server.", default=options.URL)
 @_api_key
 @click.option("--stream", default=options.STREAM)
 @click.option("--top-k", type=_COUNT, default=options.TOP_K, help="Classes to list with --json.")
@@ -181,23 +137,22 @@ def download(folder: Path) -> None:
 @acclimate.command()
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="A new timm folder.")
-@_model_settings
-@click.option("--recipe", type=click.Choice(RECIPES), default=Schedule.recipe)
-@click.option(
-    "--method", type=click.Choice(VOTING_METHODS), default=Schedule.method, help="Pseudolabels."
-)
-@click.option("--epochs", type=_COUNT, default=Schedule.epochs)
-@click.option("--batch-size", type=click.IntRange(min=2), default=Schedule.batch_size)
-@click.option("--learning-rate", type=_RATE, help="[default: 0.05 with BatchNorm, else 0.002]")
-@click.option("--seed", type=click.IntRange(min=0), default=Schedule.seed)
+@_options(ModelOptions)
+@_options(Schedule, from_environment=False)
 def adapt(folder: Path, out: Path, **given: Any) -> None:
     """Retrain a model on a folder of unlabelled images, and write it as a timm folder.
 
     After an interruption, the same command carries on.
     """
-    from acclimate_service.cli.adapt import adapt
+    from acclimate import retrain
 
-    adapt(folder, out, take(Schedule, given), given)
+    report = partial(click.echo, err=True)
+    count = retrain(folder, out, ModelOptions.pick(given), Schedule.pick(given), report)
+    click.echo(
+        f"Adapted on {count} images. Compare it on labelled ones, then serve it:\n\n"
+        f"  acclimate replay LABELLED --model {shlex.quote(str(out))} --method source\n"
+        f"  acclimate serve --model {shlex.quote(str(out))}"
+    )
 
 
 @acclimate.command()
@@ -207,10 +162,13 @@ def adapt(folder: Path, out: Path, **given: Any) -> None:
     required=True,
     type=click.Path(exists=True, file_okay=False, path_type=Path),
 )
-@_setting("--url", "A running server. Without it, the models run in this process.")
+@click.option(
+    "--url",
+    envvar="ACCLIMATE_URL",
+    help="A running server. Without it, the models run in this process.",
+)
 @_api_key
-@_model_settings
-@_stream_settings
+@_options(Options, skip=("shadow", "thumbnails"))
 @click.option("--order", type=click.Choice(["iid", "sorted", "rsut"]), default="iid")
 @click.option(
     "--corrupt",
@@ -224,7 +182,7 @@ def adapt(folder: Path, out: Path, **given: Any) -> None:
 @click.option("--unlabelled", is_flag=True, help="Do not read subfolders as classes.")
 @click.option("--limit", type=_COUNT, help="Images a domain, drawn at random.")
 @click.option("--seed", type=click.IntRange(min=0), default=0)
-@click.option("--batch-size", type=click.IntRange(1, limits.MAX_IMAGES), default=32)
+@click.option("--batch-size", type=click.IntRange(1, MAX_IMAGES), default=32)
 @click.option("--streams", type=_COUNT, default=1, help="Requests take turns among this many.")
 @click.option("--stream", help="Use this stream and keep it, instead of temporary ones.")
 @click.option("--concurrency", type=_COUNT, help="Requests in flight.  [default: 1]")
@@ -265,23 +223,23 @@ def replay(context: click.Context, /, url: str | None, api_key: str | None, **gi
     from acclimate_service.cli.replay.remote import RemoteTarget
 
     retry_seconds = given.pop("retry_seconds")
-    pick = partial(take, given=given)
+    pick = partial(_take, given=given)
     run = partial(replay, pick(Scenario), pick(Load), pick(Feedback), pick(Outputs))
     if not url:
         run(partial(_load_local_target, given))
         return
     typed = [n for n in given if context.get_parameter_source(n) == ParameterSource.COMMANDLINE]
-    if fixed := [name for name in typed if name not in _SET_FOR_A_STREAM]:
+    if fixed := [name for name in typed if name not in StreamSettings.__dataclass_fields__]:
         flag = "--" + fixed[0].replace("_", "-")
         raise SettingError(f"The server at --url has its own {flag}: leave one of the two out.")
     settings = {name: given[name] for name in typed}
     run(partial(RemoteTarget, url, api_key=api_key, retry_seconds=retry_seconds, settings=settings))
 
 
-def _load_local_target(adapter_options: dict[str, Any]) -> "Target":
+def _load_local_target(given: dict[str, Any]) -> "Target":
     from acclimate_service.cli.replay.local import LocalTarget
 
-    return LocalTarget(adapter_options)
+    return LocalTarget(Settings(**given))
 
 
 def main() -> None:

@@ -7,8 +7,7 @@ from pathlib import Path
 import click
 from torchvision.datasets import Imagenette
 
-from acclimate import SettingError
-from acclimate.classifiers.folders import scan_folder
+from acclimate import SettingError, scan_folder
 from acclimate.errors import first_line
 
 

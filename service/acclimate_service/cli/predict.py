@@ -8,8 +8,7 @@ from pathlib import Path
 
 import click
 
-from acclimate import BadImagesError, Client, Prediction
-from acclimate.classifiers.folders import find_images
+from acclimate import BadImagesError, Client, Prediction, find_images
 
 _BATCH_SIZE = 32
 _WIDEST_COLUMN = 60

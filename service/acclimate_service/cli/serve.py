@@ -13,50 +13,51 @@ from acclimate import SettingError
 from acclimate_service.cli.banner import describe_model
 from acclimate_service.http.access import Access, is_loopback
 from acclimate_service.http.connections import Connection
-from acclimate_service.limits import Limits
 from acclimate_service.settings import Settings
 from acclimate_service.telemetry.logs import log_as_json
 
 if TYPE_CHECKING:
-    from acclimate_service.assembly import Service
+    from acclimate_service.app import Service
 
 
 def serve(settings: Settings) -> None:
     # Taken first, so that a port in use does not cost a download.
-    with _bind(settings.server.host, settings.server.port) as listener:
+    with _bind(settings.host, settings.port) as listener:
         address, port = listener.getsockname()[:2]
-        access = Access.decide(settings.server, loopback_only=is_loopback(address))
-        log_as_json(settings.server.log_level)
-        click.echo(f"Loading {settings.adapter_options['model']} ...")
-        from acclimate_service.assembly import assemble
+        access = Access.decide(settings, loopback_only=is_loopback(address))
+        log_as_json(settings.log_level)
+        click.echo(f"Loading {settings.model} ...")
+        from acclimate_service.app import assemble
 
         with assemble(settings, access) as service:
-            server = uvicorn.Server(_configure(service, settings.limits))
+            server = uvicorn.Server(_configure(service, settings))
             # uvicorn raises a signal again once it has drained, before the streams are stored.
             for stop in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(stop, server.handle_exit)
             _listen(listener)
-            click.echo(_write_banner(service, _url(address, port), has_keys=bool(access.owners)))
+            click.echo(
+                _write_banner(service, settings, _url(address, port), has_keys=bool(access.owners))
+            )
             server.run([listener])
 
 
-def _configure(service: "Service", limits: Limits) -> uvicorn.Config:
+def _configure(service: "Service", settings: Settings) -> uvicorn.Config:
     return uvicorn.Config(
         service.app,
-        http=cast(type[Connection], partial(Connection, {}, limits.body_seconds)),
-        timeout_keep_alive=limits.keep_alive_seconds,
+        http=cast(type[Connection], partial(Connection, {}, settings.body_seconds)),
+        timeout_keep_alive=settings.keep_alive_seconds,
         log_config=None,
         access_log=False,
     )
 
 
-def _write_banner(service: "Service", url: str, *, has_keys: bool) -> str:
-    adapter = service.pipeline.adapter
-    store = service.keeper.store if service.keeper else "memory alone"
-    mode = "In shadow mode: the model's own answers are returned.\n" if adapter.shadow else ""
-    if adapter.shadow_by_default and not adapter.shadow:
+def _write_banner(service: "Service", settings: Settings, url: str, *, has_keys: bool) -> str:
+    manager = service.pipeline.manager
+    store = service.pool.describe_store() if service.pool else "memory alone"
+    shadow, info = manager.read_shadow(""), manager.describe_model()
+    mode = "In shadow mode: the model's own answers are returned.\n" if shadow else ""
+    if settings.shadow and not shadow:
         mode = "Live despite --shadow: it was switched with PUT /settings.\n"
-    info = adapter.model()
     key = ' -H "Authorization: Bearer $ACCLIMATE_API_KEY"' if has_keys else ""
     return (
         f"Serving {len(info.labels)} classes with {info.method} "

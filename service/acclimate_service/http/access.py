@@ -12,9 +12,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from acclimate import SettingError
-from acclimate_service.errors import refuse
 from acclimate_service.http.paths import is_public
-from acclimate_service.settings import ServerSettings
+from acclimate_service.http.refusals import refuse
+from acclimate_service.settings import Settings
 
 
 def is_loopback(host: str) -> bool:
@@ -48,7 +48,7 @@ class Access:
     loopback_only: bool
 
     @classmethod
-    def decide(cls, settings: ServerSettings, *, loopback_only: bool) -> Self:
+    def decide(cls, settings: Settings, *, loopback_only: bool) -> Self:
         owners = read_owners(settings.api_key, settings.api_keys)
         if not (loopback_only or owners or settings.allow_open):
             raise SettingError(
@@ -56,6 +56,11 @@ class Access:
                 "set ACCLIMATE_API_KEY, or else ACCLIMATE_ALLOW_OPEN=1."
             )
         return cls(owners, loopback_only)
+
+    @property
+    def names(self) -> set[str]:
+        """Of the owners, who share the limits."""
+        return set(self.owners.values()) or {""}
 
     def find_owner(self, request: Request) -> str | None:
         if not self.owners:

@@ -1,28 +1,30 @@
 """Bounds a request's body: its size, its time to arrive, and the bytes of all requests together."""
 
 import asyncio
+from collections.abc import Collection
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from acclimate_service import limits
+from acclimate.options import Quota
+from acclimate_service import settings
 from acclimate_service.http.json_bodies import check_nesting
 from acclimate_service.http.paths import takes_images
-from acclimate_service.limits import Limits
 
 
 class LimitBody:
-    def __init__(self, app: ASGIApp, allowed: Limits) -> None:
+    def __init__(self, app: ASGIApp, limits: settings.Settings, owners: Collection[str]) -> None:
         self._app = app
-        self._limits = allowed
-        self._queued = 0
+        self._limits = limits
+        self._queued = Quota(limits.max_queued_mb << 20, owners)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        queued, owner = self._queued, scope["owner"]
         has_images = takes_images(scope["path"])
-        most_mb = self._limits.max_body_mb if has_images else limits.MAX_CONTROL_BODY_MB
+        most_mb = self._limits.max_body_mb if has_images else settings.MAX_CONTROL_BODY_MB
         announced = int(Headers(scope=scope).get("content-length", 0))
         started = asyncio.get_running_loop().time()
         received, reserved, is_whole, json_text = 0, 0, False, bytearray()
@@ -33,8 +35,13 @@ class LimitBody:
             if max(size, announced) > most_mb << 20:
                 raise HTTPException(413, f"The body is over the limit of {most_mb} MiB.")
             if has_images and size > reserved:
-                self._check_room(self._queued - reserved, size)
-                self._queued, reserved = self._queued - reserved + size, size
+                is_alone = queued.used.total() == reserved
+                if not (is_alone or queued.allows(owner, size - reserved)):
+                    raise HTTPException(
+                        429, f"{queued.describe('MiB of waiting requests', 2**20)}."
+                    )
+                queued.used[owner] += size - reserved
+                reserved = size
 
         async def receive_within_limits() -> Message:
             nonlocal received, is_whole
@@ -53,18 +60,11 @@ class LimitBody:
         try:
             return await self._app(scope, receive_within_limits, send)
         finally:
-            self._queued -= reserved
-
-    def _check_room(self, others: int, size: int) -> None:
-        if others and others + size > self._limits.max_queued_mb << 20:
-            raise HTTPException(
-                429,
-                f"The limit of {self._limits.max_queued_mb} MiB of waiting requests is reached.",
-            )
+            queued.used[owner] -= reserved
 
     async def _receive_in_time(self, receive: Receive, started: float, received: int) -> Message:
         seconds = self._limits.body_seconds
-        earned = started + limits.SECONDS_FOR_EACH_MB * received / 2**20
+        earned = started + settings.SECONDS_FOR_EACH_MB * received / 2**20
         try:
             async with asyncio.timeout_at(seconds + min(earned, asyncio.get_running_loop().time())):
                 return await receive()
@@ -72,6 +72,6 @@ class LimitBody:
             raise HTTPException(
                 408,
                 f"The body came too slowly: the limit is {seconds:g} s with no data, and in all "
-                f"{limits.SECONDS_FOR_EACH_MB} s more for each MiB.",
+                f"{settings.SECONDS_FOR_EACH_MB} s more for each MiB.",
                 {"Connection": "close"},
             ) from None

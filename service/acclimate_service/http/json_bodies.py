@@ -1,16 +1,22 @@
 """Checks on JSON before it is parsed, and the images in it."""
 
-import base64
+import binascii
 import re
+from typing import Annotated
 
 import numpy as np
+from pydantic import WithJsonSchema
 from starlette.exceptions import HTTPException
 
 from acclimate import ImageError
-from acclimate_service import limits
+from acclimate_service import settings
 from acclimate_service.errors import TooLargeError
 
-_URL_SAFE_TO_STANDARD = str.maketrans("-_", "+/", " \t\r\n=")
+# Parsing copies a body's strings, and decoding one of them takes two more copies at most.
+COPIES_TO_PARSE = 3
+_URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
+# As bytes: in a str, one emoji would make every character take four.
+Base64 = Annotated[bytes, WithJsonSchema({"type": "string"})]
 _ALL_BUT_BRACKETS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
 
 
@@ -18,28 +24,34 @@ def check_nesting(json_text: bytes) -> None:
     brackets = np.frombuffer(_ALL_BUT_BRACKETS.sub(b"", json_text), np.uint8)
     if (
         np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0)
-        > limits.MAX_JSON_DEPTH
+        > settings.MAX_JSON_DEPTH
     ):
         raise HTTPException(
-            413, f"The JSON nests deeper than the limit of {limits.MAX_JSON_DEPTH}."
+            413, f"The JSON nests deeper than the limit of {settings.MAX_JSON_DEPTH}."
         )
 
 
-def check_json_size(body: bytes) -> None:
+def check_json_size(body: bytes | bytearray) -> None:
     """Before parsing, which is costly for such bodies. Base64 has no commas."""
-    check_nesting(body[: 2**16])
-    if body.count(b",") > limits.MAX_PARTS:
+    check_nesting(bytes(body[: 2**16]))
+    if body.count(b",") > settings.MAX_PARTS:
         raise TooLargeError(
-            f"The JSON has more items than the limit of {limits.MAX_IMAGES} images: "
+            f"The JSON has more items than the limit of {settings.MAX_IMAGES} images: "
             "send encoded files as BYTES or base64, not pixels as numbers."
         )
 
 
-def decode_base64(text: str) -> bytes | ImageError:
-    if text.lstrip().startswith("data:"):
-        text = text.partition(",")[2]
-    text = text.translate(_URL_SAFE_TO_STANDARD)
-    try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
-    except ValueError:
-        return ImageError("not valid base64")
+def decode_base64(texts: list[bytes]) -> list[bytes | ImageError]:
+    """Empties the list as it goes, so that no image is held twice for long."""
+    images: list[bytes | ImageError] = []
+    while texts:
+        text = texts.pop()
+        if re.match(rb"\s*data:", text):
+            text = text.partition(b",")[2]
+        text = text.translate(_URL_SAFE_TO_STANDARD, b" \t\r\n=")
+        text += b"=" * (-len(text) % 4)
+        try:
+            images.append(binascii.a2b_base64(text, strict_mode=True))
+        except ValueError:
+            images.append(ImageError("not valid base64"))
+    return images[::-1]

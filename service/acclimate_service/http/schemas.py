@@ -1,15 +1,15 @@
 """The shapes of requests and replies, as the OpenAPI docs show them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
     StrictBool,
-    StrictFloat,
     StrictInt,
+    create_model,
     field_validator,
 )
 
@@ -77,13 +77,19 @@ class PredictReply(BaseModel):
     predictions: list[Prediction]
 
 
-class StreamSettings(Strict):
-    method: str | None = Field(None, examples=list(options.METHODS))
-    learner: str | None = Field(None, examples=[options.NO_LEARNER, *options.LEARNERS])
-    guard: StrictBool | None = None
-    step_images: StrictInt | None = None
-    learning_rate: StrictFloat | None = None
-    shadow: StrictBool | Literal["default"] | None = None
+def _describe_override(name: str) -> Any:
+    details = options.Options.__dataclass_fields__[name].metadata
+    examples = list(details.get("choices", ())) or None
+    return Field(None, description=details["meaning"], examples=examples)
+
+
+_overrides: dict[str, Any] = {
+    name: (kind, _describe_override(name))
+    for name, kind in options.Overrides.__annotations__.items()
+}
+StreamSettings = create_model(
+    "StreamSettings", __config__=ConfigDict(extra="forbid", strict=True), **_overrides
+)
 
 
 class StreamList(BaseModel):
@@ -122,6 +128,7 @@ class BadImage(BaseModel):
 
 class Problem(BaseModel):
     detail: str
+    code: str = Field(description="The kind of error, for programs.")
     images: list[BadImage] | None = None
 
 

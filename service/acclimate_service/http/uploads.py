@@ -2,8 +2,9 @@
 
 import asyncio
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import Field, ValidationError
 from starlette.datastructures import UploadFile
@@ -12,9 +13,17 @@ from starlette.requests import Request
 
 from acclimate import ImageError
 from acclimate_service.errors import BadRequestError
-from acclimate_service.http.json_bodies import check_json_size, decode_base64
+from acclimate_service.http.json_bodies import (
+    COPIES_TO_PARSE,
+    Base64,
+    check_json_size,
+    decode_base64,
+)
 from acclimate_service.http.schemas import Strict, describe_problems
-from acclimate_service.limits import MAX_PARTS
+from acclimate_service.serving.pipeline import Pipeline
+from acclimate_service.settings import MAX_PARTS
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,7 @@ class _InMemoryParser(MultiPartParser):
 
 
 class Base64Images(Strict):
-    images: list[str] = Field(description="Each image in base64, bare or as a data URI.")
+    images: list[Base64] = Field(description="Each image in base64, bare or as a data URI.")
 
 
 # FastAPI cannot derive a body that has three forms.
@@ -50,17 +59,31 @@ REQUEST_BODY: dict[str, Any] = {
 }
 
 
-async def read_uploads(request: Request) -> list[Upload]:
+async def read_body(request: Request) -> bytearray:
+    """Starlette's own holds it twice, and then for as long as the request lasts."""
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+    return body
+
+
+async def parse_body(pipeline: Pipeline, body: bytearray, parse: Callable[[bytearray], T]) -> T:
+    """Within the bound on decoding's memory."""
+    reserve = pipeline.manager.encoder.decode_budget.reserve(COPIES_TO_PARSE * len(body))
+    return await asyncio.to_thread(reserve(parse), body)
+
+
+async def read_uploads(request: Request, pipeline: Pipeline) -> list[Upload]:
     content_type = request.headers.get("content-type", "").lower()
     if content_type.startswith("multipart/form-data"):
         uploads = await _read_form(request)
     else:
-        body = await request.body()
+        body = await read_body(request)
         # `curl -d` announces JSON as a form, and no image starts with a brace.
         if content_type.startswith("application/json") or body.startswith(b"{"):
-            uploads = await asyncio.to_thread(_read_json, body)
+            uploads = await parse_body(pipeline, body, _read_json)
         else:
-            uploads = [Upload(body)] if body else []
+            uploads = [Upload(bytes(body))] if body else []
     if not uploads:
         raise BadRequestError("The request has no images: try curl -F images=@photo.jpg.")
     return uploads
@@ -81,6 +104,7 @@ async def _read_form(request: Request) -> list[Upload]:
                 )
             if isinstance(value, UploadFile):
                 uploads.append(Upload(await value.read(), (value.filename or "")[:200]))
+                await value.close()
             else:
                 uploads.append(Upload(ImageError("text, not a file (with curl, put @ before it)")))
     finally:
@@ -88,7 +112,7 @@ async def _read_form(request: Request) -> list[Upload]:
     return uploads
 
 
-def _read_json(body: bytes) -> list[Upload]:
+def _read_json(body: bytearray) -> list[Upload]:
     check_json_size(body)
     try:
         images = Base64Images.model_validate_json(body).images
@@ -97,4 +121,5 @@ def _read_json(body: bytes) -> list[Upload]:
             f'{describe_problems(error.errors())} Send {{"images": ["<base64>", ...]}}, '
             "and options in the query string."
         ) from None
-    return [Upload(decode_base64(text)) for text in images]
+    body.clear()
+    return list(map(Upload, decode_base64(images)))

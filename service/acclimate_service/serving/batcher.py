@@ -8,10 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
-import torch
-
-from acclimate.engines.encoder import Encoded, Encoder
-from acclimate.engines.runner import PreparedImage
+from acclimate.streams import Encoded, PreparedImage, StreamManager
 from acclimate_service.telemetry.metrics import Metrics
 
 # Requests are merged up to this many images. Past it, a CPU gains nothing and answers wait.
@@ -30,8 +27,8 @@ class _Job:
 
 
 class Batcher:
-    def __init__(self, encoder: Encoder, metrics: Metrics) -> None:
-        self._encoder = encoder
+    def __init__(self, manager: StreamManager, metrics: Metrics) -> None:
+        self._encoder = manager.encoder
         self._metrics = metrics
         self._jobs: deque[_Job] = deque()
         self._changed = threading.Condition()
@@ -54,7 +51,6 @@ class Batcher:
             self._changed.notify()
         self._thread.join()
 
-    @torch.no_grad()
     def _work(self) -> None:
         while taken := self._take():
             if jobs := [job for job in taken if job.future.set_running_or_notify_cancel()]:

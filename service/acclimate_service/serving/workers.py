@@ -12,24 +12,23 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from acclimate.options import StreamKey
+from acclimate.types import StreamKey
 
 T = TypeVar("T")
-Lane = Literal["label", "step", "slow"]
+Kind = Literal["quick", "step", "slow"]
 """`slow` is for what may wait for the store, or runs a learner's weights without a step."""
-
 logger = logging.getLogger(__name__)
 
-# Few, since memory grows with every thread that runs torch. One step at a time bounds its peak.
-_THREADS: dict[Lane, int] = {"label": 2, "step": 1, "slow": 4}
+# Few, since memory grows with every thread that runs torch. Steps take turns in any case.
+_THREADS: dict[Kind, int] = {"quick": 2, "step": 1, "slow": 4}
 
 
-class Lanes:
+class Workers:
     def __init__(self) -> None:
-        self._pools = {lane: ThreadPoolExecutor(count, lane) for lane, count in _THREADS.items()}
+        self._pools = {kind: ThreadPoolExecutor(count, kind) for kind, count in _THREADS.items()}
         self._turns = WeakValueDictionary[StreamKey, asyncio.Lock]()
         self._queues = WeakValueDictionary[StreamKey, asyncio.Lock]()
-        self._confine_labelling()
+        self._confine_quick_threads()
 
     @contextlib.contextmanager
     def queue(self, key: StreamKey) -> Iterator[Awaitable[object]]:
@@ -42,7 +41,7 @@ class Lanes:
             if not (at_front.cancel() or at_front.cancelled()):
                 lock.release()
 
-    async def run(self, key: StreamKey, choose: Callable[[], Lane], work: Callable[[], T]) -> T:
+    async def run(self, key: StreamKey, choose: Callable[[], Kind], work: Callable[[], T]) -> T:
         """Waits for the stream's earlier work. Once begun, `work` is finished even if cancelled."""
         turn = self._turns.setdefault(key, asyncio.Lock())
         await turn.acquire()
@@ -60,9 +59,9 @@ class Lanes:
         for pool in self._pools.values():
             pool.shutdown()
 
-    def _confine_labelling(self) -> None:
-        """Its operations are small, and helper threads would only spin on the engines' cores."""
-        cores, everyone = torch.get_num_threads(), threading.Barrier(_THREADS["label"])
+    def _confine_quick_threads(self) -> None:
+        """Their operations are small, and helper threads would only spin on the engines' cores."""
+        cores, everyone = torch.get_num_threads(), threading.Barrier(_THREADS["quick"])
 
         def confine(_: int) -> None:
             # A thread's first use of torch would set the number back.
@@ -70,7 +69,7 @@ class Lanes:
             torch.set_num_threads(1)
             everyone.wait()
 
-        list(self._pools["label"].map(confine, range(everyone.parties)))
+        list(self._pools["quick"].map(confine, range(everyone.parties)))
         # Each call also sets the default of threads that are yet to start.
         torch.set_num_threads(cores)
 

@@ -1,11 +1,12 @@
 """Stores keep streams as named parts of bytes, and let one server at a time write each."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from acclimate.errors import StateError
-from acclimate.options import StreamKey
+from acclimate.types import StreamKey
 
 STORES = {
     "redis": "acclimate_service.storage.redis_store:RedisStore",
@@ -33,6 +34,10 @@ class OutOfStepError(StateError):
         super().__init__("The store's copy of this stream is not the one that was last written.")
 
 
+class DiskFullError(StateError):
+    """Unlike other faults of a store, it does not stop a server from starting."""
+
+
 @dataclass(frozen=True)
 class Write:
     parts: Mapping[str, bytes | None]
@@ -56,9 +61,9 @@ class Store(ABC):
     def claim(self, identity: str) -> str:
         """Stores the identity of the models unless there is one, and returns the stored one."""
 
-    @abstractmethod
     def claim_class_names(self, names: str) -> str:
         """As `claim`, for the names that the classes had when the store first learned them."""
+        return names
 
     @abstractmethod
     def ping(self) -> str:
@@ -82,8 +87,15 @@ class Store(ABC):
     @abstractmethod
     def write(self, key: StreamKey, holder: str, write: Write) -> int:
         """Returns the new version. Raises `LeaseLostError` if the lease has been anyone else's
-        since, and `OutOfStepError` if the store is not at `write.base`.
+        since, and `OutOfStepError` if the store is not at `write.base`, or has lost parts.
         """
+
+    def delete(self, key: StreamKey, holder: str) -> None:
+        """Takes the lease for it. It must work in a store that is full."""
+        self.acquire(key, holder)
+        self.write(key, holder, Write({}, None))
+        with contextlib.suppress(StateError):
+            self.release(key, holder)
 
     @abstractmethod
     def list_names(self, owner: str) -> list[str]: ...
@@ -105,6 +117,13 @@ class Store(ABC):
 
     @abstractmethod
     def count(self) -> int: ...
+
+    def count_owned(self, owner: str) -> int:
+        return len(self.list_names(owner))
+
+    def measure_bytes(self) -> int:
+        """0 if it cannot tell."""
+        return 0
 
     @abstractmethod
     def close(self) -> None: ...

@@ -1,16 +1,20 @@
-"""Opens the store that `--state` names, and checks that it belongs to the served models."""
+"""Opens the store that `--state` names, and keeps streams in it while a server runs."""
 
+import contextlib
 import json
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import platformdirs
 
-from acclimate import SettingError, StateError
-from acclimate.engines.encoder import Encoder
-from acclimate.streams.journal import FORMAT
-from acclimate_service.storage import STORES, Store
+from acclimate import SettingError
+from acclimate.streams import FORMAT, StreamFactory
+from acclimate_service.settings import Settings
+from acclimate_service.storage import STORES, DiskFullError, Store
+from acclimate_service.storage.health import Health, StoreHealth
+from acclimate_service.storage.pool import DurablePool
+from acclimate_service.storage.writer import BackgroundWriter
 
 
 def open_store(address: str) -> Store:
@@ -21,35 +25,24 @@ def open_store(address: str) -> Store:
     return store
 
 
-def default_folder(encoder: Encoder) -> Path:
-    """One for each set of weights, so that trying another model just works."""
-    name = "-".join(model.fingerprint[:12] for model in encoder.models)
-    return platformdirs.user_state_path("acclimate") / name
-
-
-def write_identity(encoder: Encoder) -> str:
-    names = [Path(model.name).name for model in encoder.models]
-    weights = [model.fingerprint for model in encoder.models]
-    return json.dumps({"format": FORMAT, "models": names, "weights": weights})
-
-
-def check_identity(store: Store, identity: str) -> None:
-    stored, served = json.loads(store.claim(identity)), json.loads(identity)
-    if stored["format"] != served["format"]:
-        raise StateError(
-            f"The state in {store} has format {stored['format']}, and this release reads "
-            f"{served['format']}: upgrade acclimate, or give another --state."
-        )
-    if stored["weights"] != served["weights"]:
-        raise StateError(
-            f"The state in {store} is from other weights or preprocessing "
-            f"({' with '.join(stored['models'])}): serve those, or give another --state."
-        )
-
-
-def recall_class_names(store: Store, names: Sequence[str]) -> Sequence[str]:
-    """The first that the store was used with. The labels of older streams are indices into them."""
-    try:
-        return list(json.loads(store.claim_class_names(json.dumps(list(names)))))
-    except StateError:  # A full store must still open, so that streams can be deleted.
-        return names
+@contextlib.contextmanager
+def open_pool(
+    factory: StreamFactory, settings: Settings, owners: Collection[str] = ("",)
+) -> Iterator[DurablePool]:
+    names = [Path(model.name).name for model in factory.encoder.models]
+    weights = [model.fingerprint for model in factory.encoder.models]
+    # A folder for each set of weights, so that trying another model just works.
+    default = platformdirs.user_state_path("acclimate") / "-".join(each[:12] for each in weights)
+    with contextlib.closing(open_store(settings.state or str(default))) as store:
+        identity = json.dumps({"format": FORMAT, "models": names, "weights": weights})
+        pool = DurablePool(factory, owners, settings, store, StoreHealth(store, identity))
+        try:
+            pool.health.check(pool.synchronise)
+            # A switch to live is spent once the option agrees. No start ends a switch to shadow.
+            for owner, shadow in list(pool.shadows.items()):
+                if not (shadow or factory.options.shadow):
+                    pool.set_shadow(owner, None)
+        except DiskFullError as error:
+            pool.health.note(Health.DOWN, error)
+        with contextlib.closing(BackgroundWriter(pool)):
+            yield pool

@@ -4,7 +4,8 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import redis
@@ -12,7 +13,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from acclimate.errors import SettingError, StateError, first_line
-from acclimate.options import StreamKey
+from acclimate.types import StreamKey
 from acclimate_service.storage import (
     LEASE_SECONDS,
     TOMBSTONE_SECONDS,
@@ -26,6 +27,11 @@ from acclimate_service.storage import (
 logger = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 3
+# Redis does one thing at a time, so a large write goes ahead in pieces, which then only have to be
+# named. The field _PIECES of a stream's parts lists their keys, by part.
+_INLINE_BYTES, _PIECE_BYTES, _UPLOAD_SECONDS = 32 << 20, 4 << 20, 600
+_PIECES = "pieces"
+_READ_ATTEMPTS = 5
 _HOLDER = "acclimate:holder:"
 _IDENTITY = "acclimate:identity"
 _CLASS_NAMES = "acclimate:class-names"
@@ -48,10 +54,6 @@ if redis.call('HSET', record, 'holder', holder) == 1 then
 end
 return 0
 """
-# A script, because a full Redis refuses even to read inside MULTI.
-_READ = """
-return {redis.call('HGET', KEYS[1], 'version') or 0, redis.call('HGETALL', KEYS[2])}
-"""
 _RELEASE = """
 if redis.call('HGET', KEYS[1], 'holder') == ARGV[1] then
     redis.call('HSET', KEYS[1], 'holder', '')
@@ -61,14 +63,42 @@ end
 _WRITE = """
 local record, parts, summaries, count = unpack(KEYS)
 local holder, base, name, summary, tombstone = unpack(ARGV, 1, 5)
+local large = cjson.decode(redis.call('HGET', parts, 'pieces') or '{}')
+local uploaded = cjson.decode(ARGV[6])
 if (redis.call('HGET', record, 'holder') or holder) ~= holder then return -1 end
-if base ~= '' and (redis.call('HGET', record, 'version') or '0') ~= base then return -2 end
+if base ~= '' then
+    if redis.call('HGET', record, 'version') ~= base then return -2 end
+    if redis.call('EXISTS', parts) == 0 then return -2 end
+    for _, pieces in pairs(large) do
+        if redis.call('EXISTS', unpack(pieces)) < #pieces then return -2 end
+    end
+end
+-- A piece that does not expire is gone, or this is the repeat of a write that took effect.
+for _, pieces in pairs(uploaded) do
+    for _, piece in ipairs(pieces) do
+        if redis.call('TTL', piece) < 0 then return -2 end
+    end
+end
 if summary ~= '' then redis.call('HSET', record, 'holder', holder) end
-if base == '' then redis.call('UNLINK', parts) end
-for at = 6, #ARGV, 2 do
+local function discard(part)
+    if large[part] then redis.call('UNLINK', unpack(large[part])) end
+    large[part] = nil
+end
+if base == '' then
+    redis.call('UNLINK', parts)
+    for part in pairs(large) do discard(part) end
+end
+for at = 7, #ARGV, 2 do
+    discard(ARGV[at])
     if ARGV[at + 1] == '' then redis.call('HDEL', parts, ARGV[at])
     else redis.call('HSET', parts, ARGV[at], ARGV[at + 1]) end
 end
+for part, pieces in pairs(uploaded) do
+    for _, piece in ipairs(pieces) do redis.call('PERSIST', piece) end
+    large[part] = pieces
+end
+if next(large) then redis.call('HSET', parts, 'pieces', cjson.encode(large))
+else redis.call('HDEL', parts, 'pieces') end
 if summary == '' then
     redis.call('DECRBY', count, redis.call('HDEL', summaries, name))
     redis.call('HSET', record, 'holder', holder)
@@ -98,6 +128,13 @@ class RedisStore(Store):
             raise SettingError("Write --state as redis://[:password@]host:port/database.") from None
         with self._translate_errors():
             self._redis.ping()
+            policy = self._redis.info("memory").get("maxmemory_policy", "noeviction")
+            if policy != "noeviction":
+                logger.warning(
+                    "Redis has the maxmemory-policy %s, and can evict streams with their labels: "
+                    "set it to noeviction.",
+                    policy,
+                )
             # Hosted Redis often withholds CONFIG.
             with contextlib.suppress(redis.ResponseError):
                 if not self._redis.config_get("append*").items() >= _LOSSLESS.items():
@@ -119,7 +156,10 @@ class RedisStore(Store):
 
     def ping(self) -> str:
         with self._translate_errors():
-            return f"{self._redis.info('server').get('run_id')} {self._redis.exists(_IDENTITY)}"
+            info = self._redis.info()
+            return (
+                f"{info.get('run_id')} {info.get('evicted_keys')} {self._redis.exists(_IDENTITY)}"
+            )
 
     def renew(self, holder: str, seconds: float = LEASE_SECONDS) -> None:
         with self._translate_errors():
@@ -139,17 +179,27 @@ class RedisStore(Store):
             self._redis.eval(_RELEASE, 1, _name("record", key), holder)
 
     def read(self, key: StreamKey) -> tuple[int, dict[str, bytes]]:
+        """In many small steps, and again if another server has written meanwhile."""
         with self._translate_errors():
-            version, flat = self._redis.eval(_READ, 2, _name("record", key), _name("parts", key))
-        return int(version), dict(zip(map(bytes.decode, flat[::2]), flat[1::2], strict=True))
+            for _ in range(_READ_ATTEMPTS):
+                version = self._redis.hget(_name("record", key), "version")
+                fields = self._redis.hscan_iter(_name("parts", key), count=128)
+                parts = {part.decode(): content for part, content in fields}
+                for part, pieces in json.loads(parts.pop(_PIECES, "{}")).items():
+                    # Without an evicted piece, the part fails its checksum.
+                    parts[part] = b"".join(self._redis.get(piece) or b"" for piece in pieces)
+                if version == self._redis.hget(_name("record", key), "version"):
+                    return int(version or 0), parts
+        raise LeaseHeldError(LEASE_SECONDS)
 
     def write(self, key: StreamKey, holder: str, write: Write) -> int:
         keys = _name("record", key), _name("parts", key), _summaries(key.owner), _COUNT
         base = "" if write.base is None else write.base
         arguments: list[object] = [holder, base, key.name, write.summary or "", TOMBSTONE_SECONDS]
-        for part, content in write.parts.items():
-            arguments += [part, content or b""]
         with self._translate_errors():
+            arguments.append(json.dumps(uploaded := self._upload_largest(write.parts)))
+            for part, content in write.parts.items():
+                arguments += [part, b"" if part in uploaded else content or b""]
             version = int(self._redis.eval(_WRITE, len(keys), *keys, *arguments))
         if version in _REFUSALS:
             raise _REFUSALS[version]
@@ -162,7 +212,11 @@ class RedisStore(Store):
     def read_summaries(self, owner: str, names: Sequence[str]) -> dict[str, str]:
         with self._translate_errors():
             found = self._redis.hmget(_summaries(owner), names) if names else []
-        return {name: each.decode() for name, each in zip(names, found, strict=True) if each}
+        return {
+            name: each.decode(errors="replace")
+            for name, each in zip(names, found, strict=True)
+            if each
+        }
 
     def read_shadows(self) -> dict[str, bool]:
         with self._translate_errors():
@@ -181,8 +235,35 @@ class RedisStore(Store):
         with self._translate_errors():
             return int(self._redis.get(_COUNT) or 0)
 
+    def count_owned(self, owner: str) -> int:
+        with self._translate_errors():
+            return int(self._redis.hlen(_summaries(owner)))
+
+    def measure_bytes(self) -> int:
+        with self._translate_errors():
+            return int(self._redis.info("memory").get("used_memory", 0))
+
     def close(self) -> None:
         self._redis.close()
+
+    def _upload_largest(self, parts: Mapping[str, bytes | None]) -> dict[str, list[str]]:
+        """Until the rest is small. The pieces expire, unless the write takes effect."""
+        contents = {part: memoryview(content) for part, content in parts.items() if content}
+        left, uploaded = sum(map(len, contents.values())), dict[str, list[str]]()
+        try:
+            for part, content in sorted(contents.items(), key=lambda pair: -len(pair[1])):
+                if left <= _INLINE_BYTES:
+                    break
+                for start in range(0, len(content), _PIECE_BYTES):
+                    uploaded.setdefault(part, []).append(f"acclimate:piece:{secrets.token_hex(16)}")
+                    piece = content[start : start + _PIECE_BYTES]
+                    self._redis.set(uploaded[part][-1], piece, ex=_UPLOAD_SECONDS)
+                left -= len(content)
+        except redis.ResponseError:
+            # Redis is full, and these must not keep smaller writes out.
+            self._redis.unlink(*(piece for pieces in uploaded.values() for piece in pieces))
+            raise
+        return uploaded
 
     def _claim(self, key: str, value: str) -> str:
         with self._translate_errors():

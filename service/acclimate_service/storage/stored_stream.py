@@ -1,12 +1,13 @@
-"""Ties one stream in memory to its copy in the store."""
+"""The one owner of a stream's stored state."""
 
+import enum
 import threading
 import time
-from typing import NamedTuple
+from dataclasses import replace
 
-from acclimate.errors import StateError
-from acclimate.options import StreamKey
-from acclimate.streams.journal import Changes, Journal
+from acclimate import StateError
+from acclimate.streams import Journal
+from acclimate.types import StreamKey
 from acclimate_service.storage import LeaseLostError, OutOfStepError, Store, Write
 from acclimate_service.storage.summaries import write_summary
 
@@ -14,101 +15,145 @@ from acclimate_service.storage.summaries import write_summary
 MOST_UNSAVED_STEPS = 8
 
 
-class _Staged(NamedTuple):
-    changes: Changes
-    summary: str
-    is_whole: bool
+class DamagedError(StateError):
+    """The stream is stored, but cannot be used."""
 
 
-class Link:
-    """Changes are first staged, under the stream's lock, and then written, without it."""
+class Status(enum.Enum):
+    CURRENT = enum.auto()
+    """The lease is ours, and changes are added to the stored copy."""
+    STALE = enum.auto()
+    """The lease is ours, and the next write replaces whatever is stored."""
+    DETACHED = enum.auto()
+    """The store or the lease cannot be had. It lives in memory until `reconnect` succeeds."""
+    DAMAGED = enum.auto()
+    """It lives in memory, and nothing but a deletion may write over the stored copy."""
+    CLOSED = enum.auto()
+    """It has left memory."""
 
-    def __init__(self, key: StreamKey, journal: Journal, version: int | None) -> None:
+
+class StoredStream:
+    """Changes are first staged, under the stream's lock, and then flushed, without it."""
+
+    def __init__(
+        self, key: StreamKey, journal: Journal, version: int | None, store: Store, holder: str
+    ) -> None:
         """`version` is that of the stored copy which the journal knows, if there is one."""
-        self.key = key
-        self.journal = journal
-        self.version = version
-        self.blocked: StateError | None = None
-        """Why the stream may not be written. It then lives in memory alone. The keeper tries again
-        where another server has the lease or the store is down, but not if it is unreadable.
-        """
-        self.is_dirty = False
-        self.used_at = self.staged_at = self.bulk_checked_at = time.monotonic()
-        self._needs_whole = version is None
-        self._staged: _Staged | None = None
-        self._staging = threading.Lock()
-        self.writing = threading.RLock()
+        self.key, self.stream, self.version = key, journal.stream, version
+        self.status = Status.STALE if version is None else Status.CURRENT
+        self.problem: StateError | None = None
+        """Why it may not be written."""
+        self.used_at = self.staged_at = self.flushed_at = self.bulk_at = time.monotonic()
+        self._journal, self._store, self._holder = journal, store, holder
+        self._is_dirty = self._wants_bulk = self._is_flushing = False
+        self._staged: Write | None = None
+        self._writing, self._staging = threading.RLock(), threading.Lock()
 
     @property
     def is_saved(self) -> bool:
-        return not (self.is_dirty or self._staged)
+        is_behind = self._is_dirty or self._wants_bulk or self._staged or self._is_flushing
+        return self.status is Status.CURRENT and not is_behind
 
     @property
     def is_gathering(self) -> bool:
-        learning = self.journal.stream.learning
-        return bool(learning and learning.gathered)
+        return bool(self.stream.learning and self.stream.learning.gathered)
 
-    def start_over(self) -> None:
-        """The next write replaces the stored copy, about which nothing is known any more."""
+    def mark_dirty(self) -> None:
+        self._is_dirty = True
+
+    def ask_for_bulk(self) -> None:
+        """The next write takes fits and weights too."""
+        self._wants_bulk, self.bulk_at = True, time.monotonic()
+
+    def stage(self, *, final: bool = False) -> None:
         with self._staging:
-            self._staged, self._needs_whole, self.is_dirty = None, True, True
-
-    def stage(self, *, bulk: bool = False) -> None:
-        with self._staging:
-            if self.blocked:
+            if self.problem:
                 return
-            stream, is_whole = self.journal.stream, self._needs_whole
-            if is_whole:
-                self.journal = Journal(stream)
-            bulk = bulk or is_whole or self.journal.unsaved_steps >= MOST_UNSAVED_STEPS
-            if not (self.is_dirty or is_whole or (bulk and self.journal.has_unsaved_bulk)):
-                return
-            earlier, _, was_whole = self._staged or ({}, "", False)
-            changes = earlier | self.journal.collect(bulk=bulk)
-            self._staged = _Staged(changes, write_summary(stream.describe()), is_whole or was_whole)
-            self._needs_whole = self.is_dirty = False
-        self.staged_at = time.monotonic()
+            if is_whole := self.status is Status.STALE:
+                self._journal = Journal(self.stream)
+            is_needed, self._is_dirty = self._is_dirty or is_whole, False
+            bulk, self._wants_bulk = self._wants_bulk, False
+            bulk |= self._journal.unsaved_steps >= MOST_UNSAVED_STEPS
+            changes = self._journal.collect(bulk=bulk, final=final or is_whole)
+            if is_needed or changes.keys() != {"head"}:
+                # Its `base` only says whether there is one: the version is known at the flush.
+                earlier = self._staged or Write({}, None, None if is_whole else 0)
+                summary = write_summary(self.stream.describe())
+                self._staged = Write({**earlier.parts, **changes}, summary, earlier.base)
+            self.status, self.staged_at = Status.CURRENT, time.monotonic()
 
-    def write(self, store: Store, holder: str) -> None:
-        """What is staged stays so until the store has it."""
-        with self.writing:
+    def flush(self) -> None:
+        """What the store does not take is collected again later, so it holds no memory."""
+        with self._writing:
             with self._staging:
-                staged, journal = self._staged, self.journal
-            if not staged:
+                write, self._staged, self._is_flushing = self._staged, None, bool(self._staged)
+            self.flushed_at = time.monotonic()
+            if not write:
                 return
-            changes, summary, is_whole = staged
             try:
-                write = Write(changes, summary, None if is_whole else self.version)
-                self.version = store.write(self.key, holder, write)
-            except OutOfStepError:
-                self.start_over()
+                based = write if write.base is None else replace(write, base=self.version)
+                self.version = self._store.write(self.key, self._holder, based)
+            except StateError as error:
+                self._take_back(write, error)
                 raise
-            except LeaseLostError as error:
-                self.block(error)
-                raise
-            with self._staging:
-                if self._staged is staged:
-                    self._staged = None
-                elif self._staged and self.journal is journal:
-                    # More was staged meanwhile, on top of what has just been written.
-                    later = self._staged.changes.items()
-                    rest = {p: new for p, new in later if p not in changes or changes[p] is not new}
-                    self._staged = _Staged(rest, self._staged.summary, is_whole=False)
+            finally:
+                self._is_flushing = False
 
-    def save(self, store: Store, holder: str, *, bulk: bool) -> None:
+    def save(self, *, final: bool = False) -> None:
         """Under the stream's lock: returns once the store has everything."""
-        # Held throughout, or a write that fails meanwhile would take the staged changes with it.
-        with self.writing:
-            if self.blocked:
-                raise StateError(str(self.blocked))
-            self.stage(bulk=bulk)
+        # Held throughout, or a flush that fails meanwhile would take the staged changes with it.
+        with self._writing:
+            if self.problem:
+                raise StateError(str(self.problem))
+            # With labels at stake, the write also checks that the store still has the stream.
+            self._is_dirty |= not final or self.stream.bank.label_count > 0
+            self.stage(final=final)
             try:
-                self.write(store, holder)
+                self.flush()
             except OutOfStepError:
                 self.stage()
-                self.write(store, holder)
+                self.flush()
 
-    def block(self, reason: StateError) -> None:
+    def reconnect(self) -> bool:
+        """Under the stream's lock, once DETACHED. False if the store has a newer copy."""
+        self.flushed_at = time.monotonic()
+        self._store.acquire(self.key, self._holder)
+        version, parts = self._store.read(self.key)
+        # Versions only rise, so a lower one is from a store that has lost writes.
+        if bool(parts) if self.version is None else version > self.version:
+            return False
+        if self.version is None:
+            self.stream.configure({"shadow": "default"})
+        self._enter(Status.STALE)
+        return True
+
+    def delete(self) -> None:
+        with self._writing:
+            # If it fails after all, the next write finds out whether it took effect.
+            self.mark_dirty()
+            self._store.delete(self.key, self._holder)
+            self.close()
+
+    def detach(self, problem: StateError) -> None:
+        self._enter(
+            Status.DAMAGED if isinstance(problem, DamagedError) else Status.DETACHED, problem
+        )
+
+    def close(self) -> None:
+        self._enter(Status.CLOSED, StateError("The stream has left memory."))
+
+    def _enter(self, status: Status, problem: StateError | None = None) -> None:
         with self._staging:
-            self.blocked = reason
-            self._staged, self.is_dirty = None, False
+            if self.status is not Status.CLOSED:
+                self.status, self.problem, self._staged = status, problem, None
+
+    def _take_back(self, write: Write, error: StateError) -> None:
+        if isinstance(error, LeaseLostError):
+            self.detach(error)
+        elif isinstance(error, OutOfStepError) or write.base is None:
+            self._enter(Status.STALE)
+        else:
+            with self._staging:
+                later, self._staged = self._staged, None
+                self._journal.mark_unsaved([*write.parts, *(later.parts if later else ())])
+                self._is_dirty, self.bulk_at = True, 0.0

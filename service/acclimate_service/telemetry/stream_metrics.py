@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from acclimate import Adapter, StreamInfo
+from acclimate import StreamInfo
+from acclimate.streams import StreamManager
 
 _CLASSES_SHOWN, _CHANGES_SHOWN = 5, 3
 # Passing names, such as a typo's, get no series.
@@ -15,16 +16,20 @@ _FEWEST_IMAGES = 32
 class StreamSeries:
     """Of the owner's streams in memory, those with the most images: a set that seldom changes."""
 
-    def __init__(self, adapter: Adapter, owner: str, most_streams: int) -> None:
-        self._adapter = adapter.for_owner(owner)
+    def __init__(self, manager: StreamManager, owner: str, most_streams: int) -> None:
+        self._manager = manager
         self._owner = owner
         self._most_streams = most_streams
 
     def collect(self) -> Iterator[Metric]:
+        gauges = []
+
         def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-            return GaugeMetricFamily(
+            family = GaugeMetricFamily(
                 f"acclimate_stream_{name}", meaning, labels=["stream", *labels]
             )
+            gauges.append(family)
+            return family
 
         changes = CounterMetricFamily(
             "acclimate_stream_drift_changes", "Change points.", labels=["stream"]
@@ -39,7 +44,7 @@ class StreamSeries:
         mix = gauge("class_ratio", "Share of the commonest classes.", "answers", "class")
         turns = gauge("change_ratio", "Share of the commonest changes.", "source", "adapted")
 
-        for info in map(self._adapter.resolve_shadow, self._choose_streams()):
+        for info in self._choose_streams():
             if not (signals := info.signals):
                 continue
             name = info.name
@@ -63,24 +68,13 @@ class StreamSeries:
                     error.add_metric([name, answers], estimate.error)
                 if info.measured_accuracy:
                     measured.add_metric([name, answers], getattr(info.measured_accuracy, answers))
-        yield from (
-            changes,
-            drift,
-            shadow,
-            changed,
-            repeated,
-            estimated,
-            error,
-            measured,
-            mix,
-            turns,
-        )
+        yield from (changes, *gauges)
 
     def _choose_streams(self) -> list[StreamInfo]:
         streams = [
             stream
-            for key, stream in list(self._adapter.registry.streams.items())
+            for key, stream in list(self._manager.pool.streams.items())
             if key.owner == self._owner and stream.images >= _FEWEST_IMAGES
         ]
         busiest = heapq.nlargest(self._most_streams, streams, key=lambda stream: stream.images)
-        return [stream.describe() for stream in busiest]
+        return [self._manager.resolve(self._owner, stream.describe()) for stream in busiest]

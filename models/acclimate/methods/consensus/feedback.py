@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from acclimate.bank import Bank
+from acclimate.bank import BankView
 from acclimate.bank.geometry import affinity
 
 # Powers of the affinity: a hint covers a class's cluster, an override only close look-alikes.
@@ -17,12 +17,12 @@ _FAINTEST_HINT = 0.08
 
 @dataclass(frozen=True)
 class LabelledRows:
-    bank: Bank
+    bank: BankView
     rows: Tensor
     centre: Tensor
 
     @classmethod
-    def find(cls, bank: Bank, centre: Tensor) -> Self | None:
+    def find(cls, bank: BankView, centre: Tensor) -> Self | None:
         rows = bank.is_labelled.nonzero().flatten()
         return cls(bank, rows, centre) if len(rows) else None
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 
-from acclimate.bank import UNLABELLED, Bank
+from acclimate.bank import UNLABELLED, BankView
 from acclimate.bank.geometry import multiply
 from acclimate.bank.search import Search
 from acclimate.methods.consensus.constants import Constants
@@ -47,7 +47,9 @@ class Statistics:
         return ((logits - self.bias) * self.scale).log_softmax(1)
 
 
-def measure_window(bank: Bank, rows: Tensor, search: Search, constants: Constants) -> Statistics:
+def measure_window(
+    bank: BankView, rows: Tensor, search: Search, constants: Constants
+) -> Statistics:
     logits, features = bank.logits[rows], bank.generic_features[rows]
     first, second = logits.topk(2).values.T
     margin = max(float((first - second).mean()), 1e-4)

@@ -11,10 +11,7 @@ from pathlib import Path
 import click
 from tqdm import tqdm
 
-from acclimate import AcclimateError, SettingError
-from acclimate.classifiers.folders import Folder
-from acclimate.classifiers.labels import Labels
-from acclimate.imaging.samples import Decoding
+from acclimate import AcclimateError, Decoding, Folder, Labels, SettingError
 from acclimate_service.cli.banner import describe_model
 from acclimate_service.cli.replay.feedback import Feedback, Labeller
 from acclimate_service.cli.replay.load import Load, Record, Sender

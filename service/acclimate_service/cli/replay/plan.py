@@ -8,11 +8,15 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from acclimate import SettingError
-from acclimate.classifiers.folders import Folder, scan_folder
-from acclimate.classifiers.labels import Labels
-from acclimate.imaging import decode_image, encode_image
-from acclimate.imaging.samples import Decoding
+from acclimate import (
+    Decoding,
+    Folder,
+    Labels,
+    SettingError,
+    decode_image,
+    encode_image,
+    scan_folder,
+)
 from acclimate_service.cli.replay.corruptions import (
     LARGEST_SIDE,
     SEVERITY,

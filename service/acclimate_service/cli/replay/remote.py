@@ -5,7 +5,7 @@ from typing import Any
 
 from acclimate import AsyncClient, ModelInfo, RequestError, SettingError
 from acclimate_service.cli.replay.target import Answer
-from acclimate_service.limits import MAX_IMAGES
+from acclimate_service.settings import MAX_IMAGES
 
 
 class RemoteTarget:

@@ -9,9 +9,9 @@ from pydantic import BaseModel, Field, StrictInt, StrictStr, ValidationError
 
 from acclimate import ImageError, Prediction, options
 from acclimate_service.errors import BadRequestError, TooLargeError
-from acclimate_service.http.json_bodies import check_json_size, decode_base64
+from acclimate_service.http.json_bodies import Base64, check_json_size, decode_base64
 from acclimate_service.http.schemas import Strict, describe_problems
-from acclimate_service.limits import MAX_IMAGES
+from acclimate_service.settings import MAX_IMAGES
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 INPUT = "images"
@@ -58,7 +58,7 @@ class _Input(BaseModel):
     shape: list[int]
     datatype: str
     parameters: _InputParameters | None = None
-    data: list[str] | list[tuple[str]] = []
+    data: list[Base64 | tuple[Base64]] = []
 
 
 class _OutputParameters(Strict):
@@ -77,14 +77,14 @@ class InferRequest(BaseModel):
     outputs: list[_WantedOutput] | None = None
 
     @classmethod
-    def parse(cls, headers: Mapping[str, str], body: bytes) -> tuple[Self, memoryview]:
+    def parse(cls, headers: Mapping[str, str], body: bytes | bytearray) -> tuple[Self, memoryview]:
         """The JSON, and the binary data that follows it."""
         if headers.get("content-encoding", "identity") != "identity":
             raise BadRequestError("Send the request without compression: images have their own.")
         length = headers.get(HEADER_LENGTH, str(len(body)))
         if not (length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
             raise BadRequestError(f"{HEADER_LENGTH} must be the length of the body's JSON.")
-        check_json_size(text := body[: int(length)])
+        check_json_size(text := body[: int(length)] if int(length) < len(body) else body)
         try:
             return cls.model_validate_json(text), memoryview(body)[len(text) :]
         except ValidationError as error:
@@ -122,8 +122,9 @@ class InferRequest(BaseModel):
         size = tensor.parameters.binary_data_size if tensor.parameters else None
         if (size or 0) != len(binary):
             raise BadRequestError(f"binary_data_size is {size}, but {len(binary)} bytes follow.")
-        texts = (each if isinstance(each, str) else each[0] for each in tensor.data)
-        images = _split_elements(binary) if binary else list(map(decode_base64, texts))
+        texts = [each if isinstance(each, bytes) else each[0] for each in tensor.data]
+        tensor.data = []
+        images = _split_elements(binary) if binary else decode_base64(texts)
         if not images or tensor.shape not in ([len(images)], [len(images), 1]):
             raise BadRequestError(
                 f"The input has {len(images)} images and the shape {tensor.shape[:4]}: "

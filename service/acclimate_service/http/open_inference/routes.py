@@ -1,13 +1,13 @@
 """The protocol's routes. The one model is named `acclimate`, and has the one version 1."""
 
-import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import Depends, HTTPException, Request, Response
 from pydantic import BaseModel
 
+from acclimate import ImageError
 from acclimate_service.http.open_inference import messages
 from acclimate_service.http.open_inference.messages import InferRequest
 from acclimate_service.http.routes.context import (
@@ -18,6 +18,7 @@ from acclimate_service.http.routes.context import (
     while_connected,
 )
 from acclimate_service.http.routes.monitoring import check_health
+from acclimate_service.http.uploads import parse_body, read_body
 
 NAME, VERSION = "acclimate", "1"
 
@@ -101,11 +102,13 @@ async def describe_tensors() -> dict[str, Any]:
 @_model_route("POST", "/infer", openapi_extra={"requestBody": {"required": True, "content": _BODY}})
 async def infer(request: Request, _: NoQuery, caller: Caller) -> Response:
     """As /predict. The stream is the parameter `stream`, or else `sequence_id`."""
-    asked, binary = await asyncio.to_thread(
-        InferRequest.parse, request.headers, await request.body()
-    )
-    key, wanted = caller.adapter.key(asked.stream), asked.choose_outputs()
-    images = await asyncio.to_thread(asked.read_images, binary)
+
+    def parse(body: bytearray) -> tuple[InferRequest, Sequence[bytes | ImageError]]:
+        asked, binary = InferRequest.parse(request.headers, body)
+        return asked, asked.read_images(binary)
+
+    asked, images = await parse_body(caller.pipeline, await read_body(request), parse)
+    key, wanted = caller.key(asked.stream), asked.choose_outputs()
     predictions = await while_connected(request, caller.pipeline.predict(images, key, top_k=1))
     head: dict[str, Any] = {"model_name": NAME, "model_version": VERSION}
     head |= {"id": asked.id} if asked.id is not None else {}

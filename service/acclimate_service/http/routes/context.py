@@ -1,15 +1,16 @@
 """What every route needs to know of its request."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Depends, Query, Request
 from fastapi.security import HTTPBearer
 from starlette.requests import ClientDisconnect
 
-from acclimate import Adapter
+from acclimate.streams import StreamManager
+from acclimate.types import StreamKey
 from acclimate_service.http import schemas
 from acclimate_service.serving.pipeline import Pipeline
 
@@ -19,17 +20,12 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class _Caller:
     pipeline: Pipeline
-    adapter: Adapter
-    """With the streams of the request's key, and no others."""
+    manager: StreamManager
+    owner: str
 
-    async def in_turn(self, stream: str, call: Callable[..., T], *arguments: Any, **more: Any) -> T:
-        """Calls one of the adapter's methods on the stream, after the stream's earlier work."""
-        key = self.adapter.key(stream)
-        return await self.pipeline.call(key, lambda: call(*arguments, stream=stream, **more))
-
-    async def look(self, stream: str, read: Callable[..., T], *arguments: Any) -> T:
-        key = self.adapter.key(stream)
-        return await self.pipeline.look(key, lambda: read(*arguments, stream=stream))
+    def key(self, stream: str) -> StreamKey:
+        """A request reaches the streams of its own API key, and no others."""
+        return StreamKey(self.owner, stream)
 
 
 async def _find_pipeline(request: Request) -> Pipeline:
@@ -39,7 +35,7 @@ async def _find_pipeline(request: Request) -> Pipeline:
 
 async def _find_caller(request: Request) -> _Caller:
     pipeline = await _find_pipeline(request)
-    return _Caller(pipeline, pipeline.adapter.for_owner(request.scope["owner"]))
+    return _Caller(pipeline, pipeline.manager, request.scope["owner"])
 
 
 PipelineOfApp = Annotated[Pipeline, Depends(_find_pipeline)]

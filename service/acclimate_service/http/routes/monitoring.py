@@ -13,7 +13,7 @@ router = APIRouter(tags=["monitoring"])
 @router.get("/health/ready", name="ready")
 async def check_health(pipeline: PipelineOfApp) -> schemas.Health:
     """The port opens once the models are warm. 503 means that they no longer run."""
-    if not pipeline.healthy:
+    if not pipeline.health.is_healthy:
         raise HTTPException(503, "The models fail on every input: restart the server.")
     return schemas.Health(status="ok")
 

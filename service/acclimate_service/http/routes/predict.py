@@ -25,9 +25,9 @@ async def predict(
     request: Request, query: Annotated[schemas.PredictQuery, Query()], caller: Caller
 ) -> schemas.PredictReply | Response:
     """Classifies a batch, and adapts the stream to it. A bad image fails the whole request."""
-    key = caller.adapter.key(check_stream_name(query.stream))
-    caller.pipeline.check_room(key, 1)
-    uploads = await read_uploads(request)
+    key = caller.key(check_stream_name(query.stream))
+    caller.pipeline.admission.check_room(key, 1)
+    uploads = await read_uploads(request, caller.pipeline)
     images = [upload.content for upload in uploads]
     answering = caller.pipeline.predict(images, key, top_k=query.top_k, explain=query.explain)
     try:
@@ -41,7 +41,7 @@ async def predict(
 async def take_feedback(feedback: schemas.Feedback, query: OneStream, caller: Caller) -> StreamInfo:
     """Gives true labels to images in the stream's bank: all of them, or none."""
     labels = {each.id: each.label for each in feedback.labels}
-    return await caller.in_turn(query.stream, caller.adapter.feedback, labels)
+    return await caller.pipeline.change(caller.manager.feedback, caller.key(query.stream), labels)
 
 
 @router.get("/feedback/suggestions")
@@ -49,13 +49,15 @@ async def suggest_images(
     query: Annotated[schemas.SuggestionsQuery, Query()], caller: Caller
 ) -> schemas.Suggestions:
     """The images that are most worth labelling."""
-    images = await caller.look(query.stream, caller.adapter.suggest_images, query.count)
+    images = await caller.pipeline.read(
+        caller.manager.suggest, caller.key(query.stream), query.count
+    )
     return schemas.Suggestions(stream=query.stream, ids=[each.id for each in images], images=images)
 
 
 @router.get("/model")
 async def describe_model(caller: Caller) -> ModelInfo:
-    return caller.adapter.model()
+    return caller.manager.describe_model()
 
 
 def _refuse_images(error: BadImagesError, uploads: Sequence[Upload]) -> Response:
@@ -64,4 +66,5 @@ def _refuse_images(error: BadImagesError, uploads: Sequence[Upload]) -> Response
         for at, reason in error.reasons.items()
     ]
     detail = "; ".join(f"{bad.filename or f'image {bad.index}'}: {bad.reason}" for bad in images)
-    return JSONResponse(schemas.Problem(detail=detail, images=images).model_dump(), 422)
+    problem = schemas.Problem(detail=detail, code=error.code, images=images)
+    return JSONResponse(problem.model_dump(), 422)

@@ -10,7 +10,8 @@ from typing import Annotated
 
 from fastapi import HTTPException, Query, Response
 
-from acclimate import Adapter, StreamInfo
+from acclimate.streams import StreamManager
+from acclimate.types import StreamInfo, StreamKey
 from acclimate_service.http import schemas
 from acclimate_service.http.routes.context import Caller, NoQuery, OneStream, create_router
 
@@ -22,32 +23,37 @@ def list_streams(
     query: Annotated[schemas.ListQuery, Query()], caller: Caller
 ) -> schemas.StreamList:
     """In the order of their names."""
-    return schemas.StreamList(streams=caller.adapter.streams(query.search, query.limit))
+    return schemas.StreamList(
+        streams=caller.manager.list_streams(caller.owner, query.search, query.limit)
+    )
 
 
 @router.get("/streams/{name:path}")
 def describe_stream(name: str, caller: Caller) -> StreamInfo:
-    return caller.adapter.describe(name)
+    return caller.manager.describe(caller.key(name))
 
 
 @router.put("/streams/{name:path}")
 async def configure_stream(
-    name: str, settings: schemas.StreamSettings, _: NoQuery, caller: Caller
+    name: str,
+    settings: schemas.StreamSettings,  # type: ignore[valid-type]
+    _: NoQuery,
+    caller: Caller,
 ) -> StreamInfo:
     """Creates the stream if it is new, and changes the given settings. Keeps the bank."""
-    return await caller.in_turn(name, caller.adapter.configure, **settings.model_dump())
+    return await caller.pipeline.change(caller.manager.configure, caller.key(name), dict(settings))
 
 
 @router.delete("/streams/{name:path}", status_code=204)
 async def forget_stream(name: str, caller: Caller) -> None:
-    await caller.in_turn(name, caller.adapter.forget)
+    await caller.pipeline.change(caller.manager.forget, caller.key(name))
 
 
 @router.get("/settings")
 async def read_settings(caller: Caller) -> schemas.Settings:
     """What holds for every stream that has no such setting of its own."""
-    adapter = caller.adapter
-    return schemas.Settings(shadow=adapter.shadow, thumbnails=adapter.keeps_thumbnails)
+    shadow = caller.manager.read_shadow(caller.owner)
+    return schemas.Settings(shadow=shadow, thumbnails=caller.manager.options.thumbnails)
 
 
 @router.put("/settings")
@@ -55,21 +61,21 @@ async def change_settings(
     settings: schemas.NewSettings, _: NoQuery, caller: Caller
 ) -> schemas.Settings:
     """Goes live, or back into shadow mode. Keeps every bank."""
-    await asyncio.to_thread(caller.adapter.set_shadow, settings.shadow)
+    await asyncio.to_thread(caller.manager.set_shadow, caller.owner, settings.shadow)
     return await read_settings(caller)
 
 
 @router.get("/history")
 async def read_history(query: OneStream, caller: Caller) -> schemas.History:
     """The stream's signals over time, oldest first."""
-    history = await caller.look(query.stream, caller.adapter.history)
+    history = await caller.pipeline.read(caller.manager.history, caller.key(query.stream))
     return schemas.History(stream=query.stream, history=history)
 
 
 @router.get("/map")
 async def draw_map(query: OneStream, caller: Caller) -> schemas.Map:
     """The newest images of the bank on a plane, with similar ones close together."""
-    points = await caller.pipeline.call_aside(partial(caller.adapter.map, query.stream))
+    points = await caller.pipeline.read_slowly(caller.manager.map, caller.key(query.stream))
     return schemas.Map(stream=query.stream, points=points)
 
 
@@ -78,7 +84,7 @@ async def draw_map(query: OneStream, caller: Caller) -> schemas.Map:
 )
 async def read_thumbnail(id: str, query: OneStream, caller: Caller) -> Response:
     """Only on a server that was started with --thumbnails."""
-    if not (jpeg := caller.adapter.find_thumbnail(id, stream=query.stream)):
+    if not (jpeg := caller.manager.find_thumbnail(caller.key(query.stream), id)):
         raise HTTPException(404, "The server has no thumbnail of this image.")
     return Response(jpeg, media_type="image/jpeg", headers={"Cache-Control": "no-store"})
 
@@ -88,14 +94,16 @@ async def read_thumbnail(id: str, query: OneStream, caller: Caller) -> Response:
 )
 async def export_model(query: OneStream, caller: Caller) -> Response:
     """The weights of the stream's learner, as the zipped files of a timm folder."""
-    zipped = await caller.in_turn(query.stream, _zip_model, caller.adapter)
+    zipped = await caller.pipeline.change(
+        partial(_zip_model, caller.manager), caller.key(query.stream)
+    )
     headers = {"Content-Disposition": 'attachment; filename="adapted.zip"'}
     return Response(zipped, media_type="application/zip", headers=headers)
 
 
-def _zip_model(adapter: Adapter, stream: str) -> bytes:
+def _zip_model(manager: StreamManager, key: StreamKey) -> bytes:
     with tempfile.TemporaryDirectory() as temporary, io.BytesIO() as zipped:
-        adapter.export(folder := Path(temporary, "model"), stream=stream)
+        manager.export(key, folder := Path(temporary, "model"))
         with zipfile.ZipFile(zipped, "w") as archive:
             for path in sorted(folder.iterdir()):
                 archive.write(path, path.name)

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from acclimate.bank import Bank
+from acclimate.bank import BankView, State
 from acclimate.methods.consensus.constants import Constants
 from acclimate.methods.consensus.feedback import LabelledRows
 from acclimate.methods.consensus.ridge import Ridge
@@ -15,7 +15,7 @@ from acclimate.methods.consensus.statistics import Statistics
 
 
 @dataclass(frozen=True)
-class State:
+class Refit:
     """Nothing is fitted that would not be used."""
 
     clock: int
@@ -26,7 +26,7 @@ class State:
     fit: Fit | None = None
     runs: Runs | None = None
 
-    def save(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    def save(self) -> State:
         notes = {
             "clock": self.clock,
             "label_revision": self.label_revision,
@@ -44,7 +44,7 @@ class State:
 
     @classmethod
     def load(
-        cls, notes: dict[str, Any], tensors: dict[str, Tensor], bank: Bank, constants: Constants
+        cls, notes: dict[str, Any], tensors: dict[str, Tensor], bank: BankView, constants: Constants
     ) -> Self:
         def find(group: object) -> dict[str, Tensor]:
             names = [name for name in tensors if name.startswith(f"{group}.")]

@@ -1,0 +1,215 @@
+"""All that can be done with streams. `Adapter` and the service both go through here."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from acclimate.bank.suggestions import suggest_rows
+from acclimate.classifiers.export import export_model
+from acclimate.engines.devices import plain_modes
+from acclimate.engines.encoder import Encoded
+from acclimate.engines.runner import check_prepared
+from acclimate.errors import ModelError, SettingError
+from acclimate.imaging import ImageInput, as_batch
+from acclimate.imaging.synthetic import draw_sample
+from acclimate.options import Overrides, PathLike, StreamSettings, check_range
+from acclimate.signals import bank_map
+from acclimate.streams.answers import build_predictions
+from acclimate.streams.pool import StreamPool
+from acclimate.streams.stream import Stream, StreamConfig
+from acclimate.types import (
+    MapPoint,
+    ModelInfo,
+    Moment,
+    Prediction,
+    StoredImage,
+    StreamInfo,
+    StreamKey,
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one batch."""
+
+    predictions: list[Prediction]
+    steps: list[str | None]
+    """For each step that a learner took, why it was undone, or None."""
+    change_points: int
+
+
+class StreamManager:
+    """Threads may share one."""
+
+    def __init__(self, pool: StreamPool) -> None:
+        self.pool = pool
+        self.factory, self.options = pool.factory, pool.factory.options
+        self.encoder = pool.factory.encoder
+
+    def encode(self, images: ImageInput | Iterable[ImageInput], *, exact: bool) -> Encoded | None:
+        """With `exact`, for the model's own fp32 answers. None if there are no images."""
+        prepared = check_prepared(self.encoder.try_prepare_all(as_batch(images), exact))
+        with plain_modes(self.encoder.device):
+            return self.encoder.encode(prepared) if prepared else None
+
+    def answer(self, key: StreamKey, batch: Encoded, *, top_k: int, explain: bool) -> Outcome:
+        check_range("top_k", top_k, 1)
+        _check_finite(batch)
+        with self._open(self.pool.use(key, create=True)) as stream:
+            shadow = self.is_shadow(key)
+            if shadow and not batch.is_exact:
+                # The stream was in a store, or has just been switched.
+                _check_finite(batch := self.encoder.encode_exactly(batch))
+            before = stream.monitor.changes
+            answers = stream.answer(batch, explain=explain)
+            if self.options.thumbnails:
+                stream.thumbnails.add(batch, stream.bank)
+            steps = stream.learning.take_outcomes() if stream.learning else []
+            change_points = stream.monitor.changes - before
+        labels = self.encoder.source.labels
+        predictions = build_predictions(batch, answers, labels, top_k=top_k, shadow=shadow)
+        return Outcome(predictions, steps, change_points)
+
+    def feedback(self, key: StreamKey, labels: Mapping[str, str | int | None]) -> StreamInfo:
+        find = self.encoder.source.labels.index
+        classes = {id_: None if label is None else find(label) for id_, label in labels.items()}
+        with self._open(self.pool.change(key)) as stream:
+            stream.set_labels(classes)
+        return self.resolve(key.owner, stream.describe())
+
+    def configure(self, key: StreamKey, changes: Mapping[str, Any]) -> StreamInfo:
+        if unknown := changes.keys() - Overrides.__annotations__.keys():
+            raise TypeError(f"A stream has no setting {min(unknown)!r}.")
+        given = {name: value for name, value in changes.items() if value is not None}
+        if (shadow := given.get("shadow")) not in (None, True, False, "default"):
+            raise SettingError(f"shadow must be True, False or 'default', not {shadow!r}.")
+        self.factory.check_method(self.factory.config.defaults.override(given).method)
+        with self._open(self.pool.change(key, create=True)) as stream:
+            stream.configure(given)
+        return self.resolve(key.owner, stream.describe())
+
+    def forget(self, key: StreamKey) -> None:
+        with plain_modes(self.encoder.device):
+            self.pool.forget(key)
+
+    def describe(self, key: StreamKey) -> StreamInfo:
+        return self.resolve(key.owner, self.pool.describe(key))
+
+    def list_streams(self, owner: str, search: str, limit: int | None) -> list[StreamInfo]:
+        names = sorted(self.pool.list_names(owner))
+        names = [name for name in names if search.casefold() in name.casefold()][:limit]
+        found = self.pool.describe_some(owner, names)
+        return [self.resolve(owner, found[name]) for name in names if name in found]
+
+    def resolve(self, owner: str, info: StreamInfo) -> StreamInfo:
+        """With the settings in force. A stored stream knows only those of its last server."""
+        shadow = self.read_shadow(owner) if info.own_shadow is None else info.own_shadow
+        changes: dict[str, Any] = {"shadow": bool(shadow)}
+        if info.overrides is not None:
+            own = {name: value for name, value in vars(info).items() if name in info.overrides}
+            # A stream with a method that this server lacks must not break a list.
+            with contextlib.suppress(SettingError):
+                changes |= vars(self.factory.config.defaults.override(own))
+        if changes.get("learner", info.learner) != info.learner:
+            changes |= {"steps": 0, "rollbacks": 0, "learner_in_use": False}
+        return replace(info, **changes)
+
+    def suggest(self, key: StreamKey, count: int) -> list[StoredImage]:
+        check_range("count", count, 1)
+        with self._open(self.pool.read(key)) as stream:
+            return stream.bank.describe_rows(suggest_rows(stream.bank, count))
+
+    def history(self, key: StreamKey) -> list[Moment]:
+        with self._open(self.pool.read(key)) as stream:
+            return list(stream.monitor.history)
+
+    def map(self, key: StreamKey) -> list[MapPoint]:
+        """The newest images on a plane, with similar ones close together."""
+        with self._open(self.pool.read(key)) as stream:
+            if not (bank := stream.bank):
+                return []
+            rows = bank.newest(bank_map.MOST_POINTS)
+            images, features = bank.describe_rows(rows.tolist()), bank.generic_features[rows]
+        return [
+            MapPoint(**vars(image), x=round(x, 4), y=round(y, 4))
+            for image, (x, y) in zip(images, bank_map.lay_out(features.cpu()).tolist(), strict=True)
+        ]
+
+    def find_thumbnail(self, key: StreamKey, id_: str) -> bytes | None:
+        stream = self.pool.streams.get(key)
+        return stream.thumbnails.jpegs.get(id_) if stream else None
+
+    def export(self, key: StreamKey, folder: PathLike) -> None:
+        with self._open(self.pool.read(key)) as stream:
+            if not stream.learning:
+                raise SettingError(
+                    f"The stream {key.name!r} has no learner: set one, such as pstarc."
+                )
+            export_model(self.encoder.source, stream.learning.learner.trainer.network, Path(folder))
+
+    def read_shadow(self, owner: str) -> bool:
+        """For every stream that has no such setting of its own."""
+        return self.pool.shadows.get(owner, self.options.shadow)
+
+    def set_shadow(self, owner: str, shadow: bool) -> None:
+        # Live by default needs no entry, and one would outvote a later start in shadow mode.
+        self.pool.set_shadow(owner, shadow if shadow or self.options.shadow else None)
+
+    def is_shadow(self, key: StreamKey) -> bool:
+        """Its mode, as far as that is known with no wait for its lock or the store."""
+        overrides = stream.overrides if (stream := self.pool.streams.get(key)) else {}
+        return bool(overrides.get("shadow", self.read_shadow(key.owner)))
+
+    def warm_up(self) -> None:
+        self._try_image(Image.new("RGB", (64, 64), "grey"))
+
+    def check_models(self) -> None:
+        """Raises if they fail on a blank image, or on one like a photo."""
+        self.warm_up()
+        self._try_image(draw_sample(3))
+
+    def describe_model(self) -> ModelInfo:
+        encoder, source = self.encoder, self.encoder.source
+        return ModelInfo(
+            model=Path(source.name).name,
+            generic=[Path(generic.name).name for generic in encoder.generics],
+            method=self.options.method,
+            learner=self.options.learner,
+            device=str(encoder.device),
+            precision=encoder.engines[0].precision,
+            engines=list(map(str, encoder.engines)),
+            labels=source.labels.names,
+            aliases=source.labels.aliases,
+            weights=source.weights,
+            preprocessing=source.preprocessing.describe(),
+            assumed_preprocessing=source.assumed,
+            outputs=source.outputs.kind,
+            shadow_engine=encoder.describe_exact_engine(),
+            **vars(encoder.decoding),
+        )
+
+    @contextlib.contextmanager
+    def _open(self, opening: contextlib.AbstractContextManager[Stream]) -> Iterator[Stream]:
+        with plain_modes(self.encoder.device), opening as stream:
+            yield stream
+
+    def _try_image(self, image: Image.Image) -> None:
+        batch = self.encode(image, exact=self.read_shadow(""))
+        assert batch
+        _check_finite(batch)
+        if not batch.generic_features.isfinite().all():
+            raise ModelError("A generic extractor's output is not finite: check its weights.")
+        config = StreamConfig(
+            StreamSettings(method=self.options.method), 1, self.factory.config.search
+        )
+        with plain_modes(self.encoder.device):
+            Stream("", config).answer(batch)
+
+
+def _check_finite(batch: Encoded) -> None:
+    if batch.logits.softmax(1).isnan().any():
+        raise ModelError("The model's output is not finite: check its weights, or use fp32.")
