@@ -7,8 +7,9 @@ FAISS := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),gpu,cpu)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 TOOLS := $(CURDIR)/.venv/tools
 WITH_TOOLS := PATH="$$PATH:$(TOOLS)/bin"
-# One thread a worker: several workers' OpenMP threads would spin on each other's cores. And freed
-# tensors stay with the process, or page faults would take a tenth of the time.
+# Three workers, since many tests wait for a server. Each has one thread, or their OpenMP threads
+# would spin on each other's cores. And freed tensors stay with the process, or page faults would
+# take a tenth of the time.
 WORKERS := OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=1000000000
 
 .PHONY: serve test test-gpu test-image tools constraints
@@ -22,7 +23,7 @@ test: .venv/.test tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(WITH_TOOLS) $(WORKERS) $(BIN)/pytest -n auto --maxprocesses=4 --dist=worksteal $(ARGS)
+	$(WITH_TOOLS) $(WORKERS) $(BIN)/pytest -n 3 --dist=worksteal $(ARGS)
 
 # The tests start their own servers, so only the programs are needed. All but Redis are optional.
 tools: | $(BIN)/pip

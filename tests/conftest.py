@@ -1,13 +1,16 @@
 import hashlib
 import os
+import shutil
 import tarfile
 import threading
 from contextlib import contextmanager
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 from torchvision.datasets import Imagenette
 
@@ -15,24 +18,39 @@ import acclimate
 from acclimate_service.storage import writer
 from benchmarks.harness import RedisServer, keep_streams, save_random_model, serving
 from tests.backends import Folder
+from tests.dockerfile import ROOT
 from tests.helpers import CLASSES, picture, skip_outside_ci
 from tests.toy import save_toy_model
 
+_LIBRARIES = ("torch", "timm", "pillow", "openvino", "nncf")
+_CACHED_FROM = (
+    *(f"models/acclimate/{folder}/*.py" for folder in ("imaging", "classifiers", "engines")),
+    *(f"benchmarks/{name}.py" for name in ("features", "camera_faults", "specialist_sources")),
+    "service/acclimate_service/cli/replay/corruptions.py",
+)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def of_all_workers(tmp_path_factory, worker_id):
-    own = tmp_path_factory.getbasetemp()
-    return own if worker_id == "master" else own.parent
+def lasting_cache():
+    """For features and converted engines. It lasts until the code that makes them changes."""
+    digest = hashlib.sha256(
+        repr([*map(version, _LIBRARIES), torch.cpu.get_capabilities()]).encode()
+    )
+    for path in sorted(path for pattern in _CACHED_FROM for path in ROOT.glob(pattern)):
+        digest.update(path.read_bytes())
+    (folder := ROOT / ".cache/tests" / digest.hexdigest()[:16]).mkdir(parents=True, exist_ok=True)
+    for outdated in set(folder.parent.iterdir()) - {folder}:
+        shutil.rmtree(outdated, ignore_errors=True)
+    return folder
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_folders(of_all_workers):
+def private_folders(lasting_cache):
     """No test reads or leaves engines or streams in the user's own folders."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ACCLIMATE_CACHE", str(of_all_workers / "engines"))
+        patch.setenv("ACCLIMATE_CACHE", str(lasting_cache / "engines"))
         patch.setenv("ACCLIMATE_STATE", "none")
         yield
 

@@ -5,6 +5,7 @@ import importlib
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -45,26 +46,34 @@ def server(model, tiny):
         yield running
 
 
-@pytest.fixture
-def reader(model, tiny, server, imagenette, tmp_path, monkeypatch):
-    """A folder with the files that the docs speak of. Returns their placeholders' values."""
-    (folder := tmp_path / "reader").mkdir()
-    monkeypatch.chdir(folder)
+@pytest.fixture(scope="module")
+def sample_files(model, tmp_path_factory):
+    """Those that the docs speak of."""
+    folder = tmp_path_factory.mktemp("samples")
     (folder / "my-model").symlink_to(model)
     (folder / "photos").mkdir()
     for seed, name in enumerate(["photo.jpg", "a.jpg", "b.png", "photos/c.jpg"]):
-        picture(seed).save(name)
+        picture(seed).save(folder / name)
     for name in ("day", "night", "val", "labelled", "new-camera"):
         (folder / name / "beagle").mkdir(parents=True)
         for seed in range(64 if name == "new-camera" else 2):
-            picture(seed).save(f"{name}/beagle/{seed}.png")
+            picture(seed).save(folder / f"{name}/beagle/{seed}.png")
     (folder / "labels.txt").write_text("\n".join(CLASSES))
-    torch.save(timm.create_model("resnet18", num_classes=len(CLASSES)).state_dict(), "w.pth")
+    torch.save(
+        timm.create_model("resnet18", num_classes=len(CLASSES)).state_dict(), folder / "w.pth"
+    )
     export(
         timm.create_model("test_resnet", num_classes=len(CLASSES)),
         torch.zeros(1, 3, 64, 64),
-        "model.onnx",
+        folder / "model.onnx",
     )
+    return folder
+
+
+@pytest.fixture
+def reader(sample_files, model, tiny, server, imagenette, tmp_path, monkeypatch):
+    """In a copy of the sample files. Returns the values of the docs' placeholders."""
+    monkeypatch.chdir(shutil.copytree(sample_files, tmp_path / "reader", symlinks=True))
 
     small = {"generic": tiny["generic"], "precision": "fp32"}
     for name, value in (small | {"model": model}).items():

@@ -14,8 +14,8 @@ DEFAULT = Setup("consensus")
 
 
 @pytest.fixture(scope="module")
-def measure(assets, of_all_workers):
-    features = FeatureCache(assets, of_all_workers / "features", "auto")
+def measure(assets, lasting_cache):
+    features = FeatureCache(assets, lasting_cache / "features", "auto")
 
     def measure(model, images, order=shuffled, setup=DEFAULT):
         case = Case("", model, [images], order)
