@@ -82,6 +82,18 @@ def test_only_new_rows_are_written():
     assert set(journal.collect(bulk=True)) == {"head", "row/300", "row/301"}
 
 
+@torch.no_grad()
+def test_a_crash_after_the_server_changed_learner_leaves_both_learners_weights():
+    settings = {"guard": False, "step_images": 8}
+    journal = Journal(new_stream(learner="tent", **settings))
+    answer(journal.stream, with_crops(encoded(24)))
+    journal = restore(parts := journal.collect(bulk=True), learner="pstarc", **settings)
+    answer(journal.stream, with_crops(encoded(16, seed=1)))
+    parts = apply(parts, journal.collect(bulk=False))
+    steps = [restore(parts, learner=name).stream.describe().steps for name in ("tent", "pstarc")]
+    assert steps == [3, 2]
+
+
 def test_with_many_classes_writes_stay_in_proportion_to_the_new_rows():
     journal, images, written = Journal(stream := new_stream()), encoded(240), 0
     images = replace(images, logits=torch.nn.functional.pad(images.logits, (0, 19_995), value=-9))

@@ -1,10 +1,12 @@
 """What keys, images and learners must share: the queue, the streams, and memory."""
 
 import asyncio
+import base64
 import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,7 +17,9 @@ from acclimate.learners.bn import Bn
 from acclimate.options import Quota
 from acclimate.streams import StreamPool
 from acclimate.types import StreamKey
+from acclimate_service.app import create_app
 from acclimate_service.errors import OverloadedError
+from acclimate_service.http.access import Access
 from acclimate_service.serving.admission import Admission
 from acclimate_service.serving.pipeline import Pipeline
 from acclimate_service.settings import Settings
@@ -82,6 +86,31 @@ def test_a_key_cannot_take_every_stream(tiny, backend, limit, is_stored):
             pool = stack.enter_context(open_pool(factory, Settings(state=backend.address), OWNERS))
         hers, his = map(count_allowed, OWNERS)
     assert hers == 3 * his > 0
+
+
+def test_over_the_limit_on_memory_a_stream_can_still_be_made_smaller(tiny):
+    adapter = acclimate.Adapter(**tiny, precision="fp32", stream_memory=1)
+    with pytest.raises(acclimate.TooManyStreamsError):  # noqa: PT012
+        for start in range(0, 4000, 200):
+            adapter.predict(pictures(*range(start, start + 200)))
+    assert adapter.configure(method="source", shadow=True).shadow
+
+
+def test_a_deletion_does_not_overtake_json_that_waits_to_be_parsed(adapter):
+    body = {"images": [base64.b64encode(saved(picture()) + bytes(4 << 20)).decode()]}
+
+    async def send():
+        with adapter.manager.encoder.decode_budget.reserve(2**40):
+            posting = asyncio.create_task(client.post("/predict", json=body))
+            await asyncio.sleep(0.3)
+            deletion = asyncio.create_task(client.delete("/streams/default"))
+            await asyncio.sleep(0.3)
+        return [reply.status_code for reply in await asyncio.gather(posting, deletion)]
+
+    with contextlib.closing(Pipeline(adapter.manager, Settings())) as pipeline:
+        app = create_app(pipeline, Access({}, loopback_only=True), Settings())
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+        assert (asyncio.run(send()), adapter.streams()) == ([200, 204], [])
 
 
 @pytest.mark.parametrize(("side", "most"), [(64, 4), (140, 2), (400, 1)])

@@ -69,6 +69,27 @@ def test_a_stream_that_was_lost_while_out_of_memory_says_so(durable, backend):
 
 
 @only_redis
+def test_a_stream_whose_summary_was_evicted_comes_back(durable, backend):
+    with durable() as first:
+        before = teach(first, 1)
+    with backend.connect() as redis:
+        redis.delete("acclimate:streams:")
+    with durable(max_streams=1) as second:
+        assert [second.describe()] == second.streams() == [before]
+
+
+def test_streams_that_came_during_an_outage_keep_to_the_limit(durable, backend):
+    with durable(max_streams=2) as adapter:
+        teach(adapter, 1)
+        with backend.broken():
+            for name in "abc":
+                with contextlib.suppress(acclimate.TooManyStreamsError):
+                    adapter.predict(picture(), stream=name)
+        wait_until(lambda: not (adapter.pool.health.is_failing or adapter.pool.count_unsaved()))
+        assert adapter.pool.store.count() == len(adapter.streams()) == 2
+
+
+@only_redis
 def test_a_large_write_goes_in_pieces_and_leaves_none_behind(backend, monkeypatch):
     monkeypatch.setattr(redis_store, "_INLINE_BYTES", 100)
     monkeypatch.setattr(redis_store, "_PIECE_BYTES", 64)
@@ -131,7 +152,7 @@ def test_a_zeroed_page_costs_one_stream_which_says_so(durable, backend, caplog):
     path.write_bytes(content)
     with durable() as second:
         with pytest.raises(acclimate.StateError, match="Delete it"):
-            teach(second, 2)
+            second.feedback({"an id from before": "cat"})
         assert [teach(second, 2, name).labels for name in ("before", "after")] == [2, 2]
         second.forget()
         assert teach(second, 2).bank_size == 1

@@ -46,6 +46,7 @@ def bound_mb(idle: int, largest_image: int, limits: Mapping[str, int]) -> int:
     return (
         idle
         + _PER_RUN
+        + limits["max-queued-mb"]
         + 2 * max(limits["max-queued-mb"], limits["max-body-mb"])
         + max(limits["decode-memory"], largest_image, 3 * limits["max-body-mb"])
         + _PER_QUEUED_IMAGE * (limits["max-queue"] + 512)

@@ -178,9 +178,9 @@ class Quota:
 
     def allows(self, owner: str, amount: int, used: Counter[str] | None = None) -> bool:
         used = self.used if used is None else used
-        reserved = 0
-        if used[owner] + amount > self._share:
-            reserved = sum(max(0, self._share - used[o]) for o in self.owners if o != owner)
+        if used[owner] + amount <= self._share:
+            return True
+        reserved = sum(max(0, self._share - used[o]) for o in self.owners if o != owner)
         return used.total() + reserved + amount <= self.limit
 
     def describe(self, unit: str, scale: int = 1) -> str:

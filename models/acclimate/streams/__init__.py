@@ -5,7 +5,7 @@ from acclimate.engines.runner import PreparedImage, check_prepared
 from acclimate.imaging import ImageInput, count_pixels
 from acclimate.learners.guard import ROLLBACK_REASONS
 from acclimate.streams.factory import StreamFactory
-from acclimate.streams.journal import FORMAT, Changes, Journal
+from acclimate.streams.journal import FORMAT, Journal
 from acclimate.streams.manager import Outcome, StreamManager
 from acclimate.streams.pool import StreamPool
 from acclimate.streams.stream import Stream
@@ -13,7 +13,6 @@ from acclimate.streams.stream import Stream
 __all__ = [
     "FORMAT",
     "ROLLBACK_REASONS",
-    "Changes",
     "Encoded",
     "ImageInput",
     "Journal",

@@ -71,9 +71,10 @@ class Journal:
         state = self.stream.state_dict()
         stamps = self._stamp(state)
         changes: Changes = dict.fromkeys(self._stamps.keys() - stamps.keys())
-        # Weights that pass from one part to another must never be in neither.
-        bulk |= final or any(part.startswith(_WEIGHTS) for part in changes)
         due = [part for part, stamp in stamps.items() if self._stamps.get(part) != stamp]
+        # A change of learner is written whole, or the head would name one over another's weights.
+        bulk |= final or any(part.startswith(_WEIGHTS) for part in changes)
+        bulk |= any(part.startswith("unused-") for part in due)
         head, columns = state["head"]
         rows = join_rows(columns, [int(part[4:]) for part in due if part.startswith("row/")])
         self._row_bytes += sum(map(len, rows.values()))

@@ -48,11 +48,13 @@ class StreamPool:
         """For labels and settings: if the change cannot be made or kept, it is undone."""
         with self.lock_of(key):
             was_there = self._exists(key)
-            with self.use(key, create=create) as stream:
-                before = stream.state_dict()
+            with self.use(key, create=create and not was_there) as stream:
+                before, size = stream.state_dict(), stream.count_bytes()
                 try:
                     yield stream
-                    self._commit(key, stream)
+                    if stream.count_bytes() > (size if was_there else 0):
+                        self._check_memory(key, stream)
+                    self._commit(key)
                 except BaseException:
                     stream.load_state_dict(before)
                     if not was_there:
@@ -108,10 +110,8 @@ class StreamPool:
         self.streams[key] = stream
         return stream
 
-    def _commit(self, key: StreamKey, stream: Stream) -> None:
-        """Makes a change last, or raises. In memory, it only has to fit."""
-        if stream.count_bytes() > self._sizes.get(key, 0):
-            self._check_memory(key, stream)
+    def _commit(self, key: StreamKey) -> None:
+        """Makes a change last, or raises."""
 
     def _drop(self, key: StreamKey) -> None:
         self.streams.pop(key, None)

@@ -24,6 +24,8 @@ from acclimate_service.serving.pipeline import Pipeline
 from acclimate_service.settings import MAX_PARTS
 
 T = TypeVar("T")
+# Up to this size, a body is parsed at once, and does not wait behind large images.
+_SMALL_BODY_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -69,24 +71,21 @@ async def read_body(request: Request) -> bytearray:
 
 async def parse_body(pipeline: Pipeline, body: bytearray, parse: Callable[[bytearray], T]) -> T:
     """Within the bound on decoding's memory."""
-    reserve = pipeline.manager.encoder.decode_budget.reserve(COPIES_TO_PARSE * len(body))
-    return await asyncio.to_thread(reserve(parse), body)
+    if len(body) > _SMALL_BODY_BYTES:
+        parse = pipeline.manager.encoder.decode_budget.reserve(COPIES_TO_PARSE * len(body))(parse)
+    return await asyncio.to_thread(parse, body)
 
 
-async def read_uploads(request: Request, pipeline: Pipeline) -> list[Upload]:
+async def read_uploads(request: Request) -> list[Upload] | bytearray:
+    """JSON is returned as it came, for `read_json`."""
     content_type = request.headers.get("content-type", "").lower()
     if content_type.startswith("multipart/form-data"):
-        uploads = await _read_form(request)
-    else:
-        body = await read_body(request)
-        # `curl -d` announces JSON as a form, and no image starts with a brace.
-        if content_type.startswith("application/json") or body.startswith(b"{"):
-            uploads = await parse_body(pipeline, body, _read_json)
-        else:
-            uploads = [Upload(bytes(body))] if body else []
-    if not uploads:
-        raise BadRequestError("The request has no images: try curl -F images=@photo.jpg.")
-    return uploads
+        return await _read_form(request)
+    body = await read_body(request)
+    # `curl -d` announces JSON as a form, and no image starts with a brace.
+    if content_type.startswith("application/json") or body.startswith(b"{"):
+        return body
+    return [Upload(bytes(body))] if body else []
 
 
 async def _read_form(request: Request) -> list[Upload]:
@@ -104,6 +103,7 @@ async def _read_form(request: Request) -> list[Upload]:
                 )
             if isinstance(value, UploadFile):
                 uploads.append(Upload(await value.read(), (value.filename or "")[:200]))
+                # Now, or every file would be held twice.
                 await value.close()
             else:
                 uploads.append(Upload(ImageError("text, not a file (with curl, put @ before it)")))
@@ -112,7 +112,7 @@ async def _read_form(request: Request) -> list[Upload]:
     return uploads
 
 
-def _read_json(body: bytearray) -> list[Upload]:
+def read_json(body: bytearray) -> list[Upload]:
     check_json_size(body)
     try:
         images = Base64Images.model_validate_json(body).images

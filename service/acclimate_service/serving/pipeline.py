@@ -1,7 +1,8 @@
 """The way of a request: admit, decode, encode, then answer in its stream."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -44,13 +45,23 @@ class Pipeline:
         )
         self._batcher = Batcher(manager, self.metrics)
         self._workers = Workers()
+        self.take_place = self._workers.queue
 
     async def predict(
-        self, images: Images, key: StreamKey, *, top_k: int, explain: bool = False
+        self,
+        images: Images,
+        key: StreamKey,
+        *,
+        top_k: int,
+        explain: bool = False,
+        place: Awaitable[object] | None = None,
     ) -> list[Prediction]:
-        """An item may be the error that reading it raised, to be reported with the others."""
+        """An item may be the error that reading it raised, to be reported with the others.
+        `place` is from `take_place`, for a request that arrived before its images were ready.
+        """
+        queued = contextlib.nullcontext(place) if place else self.take_place(key)
         pool, run = self.manager.pool, partial(self._workers.run, key)
-        with self.admission.admit(key, len(images)), self._workers.queue(key) as earlier_changes:
+        with self.admission.admit(key, len(images)), queued as earlier_changes:
             async with self.health.watch():
                 with self.metrics.stage_seconds.labels("decode").time():
                     prepared = await self._prepare(images, exact=self.manager.is_shadow(key))

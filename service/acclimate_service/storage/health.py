@@ -63,7 +63,13 @@ class StoreHealth:
             raise StateError(str(fault))
 
     def _check_identity(self) -> None:
-        stored, served = json.loads(self._store.claim(self._identity)), json.loads(self._identity)
+        try:
+            stored, served = map(json.loads, (self._store.claim(self._identity), self._identity))
+        except ValueError:
+            raise StateError(
+                f"The record of the models in {self._store} is damaged. If these are the models "
+                "that wrote the store, delete its table or key `identity`, and start again."
+            ) from None
         if stored["format"] != served["format"]:
             raise StateError(
                 f"The state in {self._store} has format {stored['format']}, and this release "

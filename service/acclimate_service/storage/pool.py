@@ -71,6 +71,14 @@ class DurablePool(StreamPool):
             if self.bytes_held > self.memory.limit:
                 self.evict_down_to(self.memory.limit)
 
+    @contextlib.contextmanager
+    def change(self, key: StreamKey, *, create: bool = False) -> Iterator[Stream]:
+        with super().change(key, create=create) as stream:
+            # First, or an empty stand-in would blame the caller's ids.
+            if problem := self.stored[key].problem:
+                raise StateError(str(problem))
+            yield stream
+
     def preload(self, key: StreamKey) -> None:
         with contextlib.suppress(UnknownStreamError, StateError), self.read(key):
             pass
@@ -126,7 +134,7 @@ class DurablePool(StreamPool):
         """Takes over what other servers have changed, and puts back what the store has lost."""
         if has_lost_writes:
             # A full store must still open, so that streams can be deleted.
-            with contextlib.suppress(StateError):
+            with contextlib.suppress(StateError, ValueError):
                 names = list(self.factory.config.class_names)
                 first = json.loads(self.store.claim_class_names(json.dumps(names)))
                 self._class_lists = [Labels(first), Labels(names)]
@@ -155,10 +163,16 @@ class DurablePool(StreamPool):
 
     def reconnect(self, stored: StoredStream) -> None:
         """Under the stream's lock. If the stored copy is newer, the next request loads that."""
-        with contextlib.suppress(LeaseHeldError):
+        try:
+            if stored.version is None and self.store.summarise(stored.key) is None:
+                self._check_room(stored.key.owner)
             if not stored.reconnect():
                 self._drop(stored.key)
                 self.store.release(stored.key, self.holder)
+        except TooManyStreamsError:
+            self._drop(stored.key)
+        except LeaseHeldError:
+            pass
 
     def evict_down_to(self, size: int, idle_seconds: float = float("inf")) -> None:
         """Stores and drops the least recently used streams, and those that are idle for longer.
@@ -283,9 +297,11 @@ class DurablePool(StreamPool):
                 left = error.seconds_left
             time.sleep(0.1)
 
-    def _commit(self, key: StreamKey, stream: Stream) -> None:
+    def _check_memory(self, key: StreamKey, stream: Stream) -> None:
         # Other streams can leave memory.
         self._check_fits_alone(stream)
+
+    def _commit(self, key: StreamKey) -> None:
         self.health.require_reachable()
         self.stored[key].save()
 
@@ -305,11 +321,8 @@ class DurablePool(StreamPool):
                 f"The store is over {most} MiB: forget a stream, or raise max_store_mb."
             )
         # Up to half of the limit, no share can be in the way.
-        if (
-            2 * ((total := self.store.count()) + len(self.stored) + len(self.owners))
-            > self.count.limit
-        ):
+        if 2 * (self.store.count() + len(self.stored) + len(self.owners)) > self.count.limit:
             counts = Counter({each: self.store.count_owned(each) for each in self.owners})
-            counts["of keys that are gone"] = total - counts.total()
-            counts.update(key.owner for key, s in list(self.stored.items()) if s.version is None)
+            in_memory = list(self.stored.values())
+            counts.update(s.key.owner for s in in_memory if s.version is None and not s.problem)
             self._check_count(owner, counts)

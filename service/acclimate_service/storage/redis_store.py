@@ -218,6 +218,12 @@ class RedisStore(Store):
             if each
         }
 
+    def summarise(self, key: StreamKey) -> str | None:
+        """Empty, as a damaged one is, where Redis has evicted it and kept the parts."""
+        with self._translate_errors():
+            summary = super().summarise(key)
+            return summary or ("" if self._redis.exists(_name("parts", key)) else None)
+
     def read_shadows(self) -> dict[str, bool]:
         with self._translate_errors():
             return {
@@ -270,7 +276,7 @@ class RedisStore(Store):
             # A full Redis refuses even a SETNX that would change nothing.
             if not self._redis.exists(key):
                 self._redis.setnx(key, value)
-            return str(self._redis.get(key).decode())
+            return str(self._redis.get(key).decode(errors="replace"))
 
     @contextlib.contextmanager
     def _translate_errors(self) -> Iterator[None]:

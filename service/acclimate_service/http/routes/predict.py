@@ -8,9 +8,10 @@ from fastapi.responses import JSONResponse
 
 from acclimate import BadImagesError, ModelInfo, StreamInfo
 from acclimate.options import check_stream_name
+from acclimate_service.errors import BadRequestError
 from acclimate_service.http import schemas
 from acclimate_service.http.routes.context import Caller, OneStream, create_router, while_connected
-from acclimate_service.http.uploads import REQUEST_BODY, Upload, read_uploads
+from acclimate_service.http.uploads import REQUEST_BODY, Upload, parse_body, read_json, read_uploads
 
 router = create_router("predict")
 
@@ -27,13 +28,17 @@ async def predict(
     """Classifies a batch, and adapts the stream to it. A bad image fails the whole request."""
     key = caller.key(check_stream_name(query.stream))
     caller.pipeline.admission.check_room(key, 1)
-    uploads = await read_uploads(request, caller.pipeline)
-    images = [upload.content for upload in uploads]
-    answering = caller.pipeline.predict(images, key, top_k=query.top_k, explain=query.explain)
-    try:
-        predictions = await while_connected(request, answering)
-    except BadImagesError as error:
-        return _refuse_images(error, uploads)
+    uploads, pipeline = await read_uploads(request), caller.pipeline
+    with pipeline.take_place(key) as place:
+        if isinstance(uploads, bytearray):
+            uploads = await parse_body(pipeline, uploads, read_json)
+        if not (images := [upload.content for upload in uploads]):
+            raise BadRequestError("The request has no images: try curl -F images=@photo.jpg.")
+        work = pipeline.predict(images, key, top_k=query.top_k, explain=query.explain, place=place)
+        try:
+            predictions = await while_connected(request, work)
+        except BadImagesError as error:
+            return _refuse_images(error, uploads)
     return schemas.PredictReply(stream=query.stream, predictions=predictions)
 
 
