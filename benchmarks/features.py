@@ -1,7 +1,7 @@
 """Runs each model over each set of images once, and keeps the outputs on disk."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,17 +16,18 @@ from torch.nn.functional import normalize
 from tqdm import tqdm
 
 from acclimate.classifiers.folders import scan_folder
-from acclimate.classifiers.labels import Labels
 from acclimate.classifiers.loading import Model, load_generic
 from acclimate.engines.choice import choose_engine
 from acclimate.engines.devices import choose_device
 from acclimate.engines.encoder import Encoded, join_features
 from acclimate.imaging import decode_image
 from acclimate_service.cli.replay.corruptions import SEVERITY, corrupt
+from benchmarks.camera_faults import FAULTS, apply_fault
 from benchmarks.harness import load_model
+from benchmarks.specialist_sources import TRAINING_SETS, train_source
 
 _IMAGES_A_STEP = 64
-_scan_folder = cache(scan_folder)
+_load_model = cache(load_model)
 
 assets_option = click.option(
     "--assets",
@@ -49,11 +50,17 @@ class ImageSet:
     """Crops of each picture, next to each other in the set."""
     crop_by: float = 0.0
     """The largest share of a side that a view loses at each edge."""
+    classes: tuple[str, ...] = ()
+    """Takes only the pictures of these."""
+
+    @property
+    def trade(self) -> str:
+        return self.folder.partition("/")[0]
 
     @property
     def key(self) -> str:
         parts = (self.folder.replace("/", "-"), self.corruption, self.severity)
-        return "_".join(map(str, (*parts, self.stride, self.views, self.crop_by)))
+        return "_".join(map(str, (*parts, self.stride, self.views, self.crop_by, *self.classes)))
 
 
 @dataclass(frozen=True)
@@ -73,30 +80,50 @@ class FeatureCache:
         )
 
     def truth(self, images: ImageSet, source: str) -> Tensor:
-        classes = _read_classes(self.assets / "data" / images.folder, self.locate(source))
-        return classes[:: images.stride].repeat_interleave(images.views)
+        find = cache(_load_model(self.locate(source)).labels.index)
+        classes = torch.tensor([find(path.parent.name) for path in self.paths(images)])
+        return classes.repeat_interleave(images.views)
+
+    def crops(self, images: ImageSet, source: str) -> Tensor:
+        """uint8 [images, channels, height, width]: the source's input."""
+        preprocessing = _load_model(self.locate(source)).preprocessing
+
+        def crop_all() -> list[Tensor]:
+            positions = range(len(self.paths(images)) * images.views)
+            return [torch.stack([preprocessing.crop(self.view(images, at)) for at in positions])]
+
+        recipe = zlib.crc32(repr(preprocessing).encode())
+        return self._recall(f"crops_{recipe}_{images.key}", crop_all)[0]
 
     def outputs(self, images: ImageSet, name: str, *, generic: bool) -> list[Tensor]:
-        role = "generic" if generic else "source"
-        path = self.folder / f"{role}_{name}_{images.key}.pt"
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                model = (load_generic if generic else load_model)(self.locate(name))
-                torch.save(self._run(model, images), path.with_suffix(".partial"))
-                path.with_suffix(".partial").rename(path)
-        outputs: list[Tensor] = torch.load(path)
-        return outputs
+        role, load = ("generic", load_generic) if generic else ("source", _load_model)
+        return self._recall(
+            f"{role}_{name}_{images.key}", lambda: self._run(load(self.locate(name)), images)
+        )
 
     def paths(self, images: ImageSet) -> Sequence[Path]:
-        return _scan_folder(self.assets / "data" / images.folder).paths[:: images.stride]
+        return _list_paths(self.assets / "data" / images.folder, images.classes)[:: images.stride]
 
     def view(self, images: ImageSet, position: int) -> Image.Image:
         return _view(images, position, self.paths(images)[position // images.views])
 
     def locate(self, name: str) -> str:
         folder = self.assets / "models" / name
+        if name.partition("-")[0] in TRAINING_SETS:
+            (folder := self.folder / "models" / name).parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):
+                if not folder.is_dir():
+                    train_source(name, self.assets / "data", folder)
         return str(folder) if folder.is_dir() else name
+
+    def _recall(self, name: str, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.folder / f"{name}.lock"):
+            if not (path := self.folder / f"{name}.pt").exists():
+                torch.save(compute(), path.with_suffix(".partial"))
+                path.with_suffix(".partial").rename(path)
+        tensors: list[Tensor] = torch.load(path, mmap=True)
+        return tensors
 
     def _run(self, model: Model, images: ImageSet) -> list[Tensor]:
         engine = choose_engine(model, choose_device("auto"), self.precision)
@@ -109,13 +136,8 @@ class FeatureCache:
 
 
 @cache
-def _read_classes(root: Path, source: str) -> Tensor:
-    return torch.tensor(scan_folder(root).class_indices(_read_labels(source)))
-
-
-@cache
-def _read_labels(source: str) -> Labels:
-    return load_model(source).labels
+def _list_paths(root: Path, classes: tuple[str, ...]) -> list[Path]:
+    return [path for path in scan_folder(root).paths if not classes or path.parent.name in classes]
 
 
 def _view(images: ImageSet, position: int, path: Path) -> Image.Image:
@@ -124,4 +146,6 @@ def _view(images: ImageSet, position: int, path: Path) -> Image.Image:
     margins = np.random.default_rng(seed).uniform(0, images.crop_by, 4) * min(picture.size)
     left, top, right, bottom = map(int, margins)
     view = ImageOps.crop(picture, (left, top, right, bottom)).resize(picture.size)
+    if images.corruption in FAULTS:
+        return apply_fault(view, images.corruption, seed)
     return corrupt(view, images.corruption, images.severity, seed)
