@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from acclimate.bank.reference import Reference
 from acclimate.bank.retention import choose_evicted, limit_labels
 from acclimate.engines.encoder import Encoded
 from acclimate.errors import FeedbackError
@@ -66,8 +67,10 @@ class Bank:
     revision = Column()
     """Rises whenever the row's logits or features change, so that a store knows what to write."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, reference: Reference | None = None) -> None:
         self.capacity = capacity
+        self.reference = reference
+        """Shared by all streams, so it is neither stored with one nor counted in its bytes."""
         self.ids: list[str] = []
         self.columns: dict[str, Tensor] = {}
         self.clock = 0

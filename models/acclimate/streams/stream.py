@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from acclimate.bank import Bank, LearnedView, State
+from acclimate.bank.reference import Reference
 from acclimate.bank.search import Search, search_torch
 from acclimate.classifiers.labels import Labels
 from acclimate.engines.encoder import Encoded
@@ -48,12 +49,13 @@ class StreamConfig:
     search: Search = search_torch
     class_names: Sequence[str] = ()
     create_learner: CreateLearner | None = None
+    reference: Reference | None = None
 
 
 class Stream:
     def __init__(self, name: str, config: StreamConfig) -> None:
         self.name, self._config = name, config
-        self.bank = Bank(config.bank_capacity)
+        self.bank = Bank(config.bank_capacity, config.reference)
         self.methods: dict[_MethodKey, Method] = {}
         self.learning: OnlineLearning | None = None
         self.monitor = Monitor(self.bank, config.class_names)
