@@ -32,7 +32,7 @@ FIELDS = {
         step_images learning_rate steps rollbacks learner_in_use shadow own_shadow signals
         measured_accuracy overrides""",
     "ModelInfo": """model generic method learner device precision engines labels aliases weights
-        preprocessing assumed_preprocessing outputs shadow_engine bit_depth bands""",
+        preprocessing assumed_preprocessing outputs shadow_engine bit_depth bands reference""",
 }
 CALLS = {
     "predict": "images stream top_k explain",
@@ -62,7 +62,7 @@ def test_the_public_names_and_calls_are_these():
 def test_the_keywords_and_the_fields_of_replies_are_these():
     assert " ".join(inspect.signature(acclimate.Adapter).parameters) == (
         "model checkpoint checkpoint_key labels preprocessing outputs bit_depth bands generic "
-        "device precision decode_memory method learner guard step_images learning_rate "
+        "reference device precision decode_memory method learner guard step_images learning_rate "
         "bank_capacity max_streams stream_memory search shadow thumbnails"
     )
     settings = [field.name for field in dataclasses.fields(acclimate.options.StreamSettings)]

@@ -31,6 +31,7 @@ class Adapter:
 
     `model` is the name or folder of a timm or transformers model, an ONNX file, an architecture
     (with `checkpoint`) or a module. `labels` is a file or a list of class names.
+    `reference` is labelled images from the model's own domain: class folders, or a CSV.
     Threads may share an adapter.
     """
 

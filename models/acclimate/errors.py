@@ -87,3 +87,9 @@ class RequestError(AcclimateError):
 def first_line(error: BaseException) -> str:
     """A dependency's message, cut down to fit inside one of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".:")[:200]
+
+
+def abridge(items: Sequence[str], shown: int = 5) -> str:
+    """The first few, to fit inside a message."""
+    hidden = len(items) - shown
+    return "; ".join([*items[:shown], *[f"and {hidden} more"] * (hidden > 0)])

@@ -102,6 +102,11 @@ class ModelOptions(Checked):
         None, "Which bands of a TIFF or JPEG 2000 to use.", metavar="R,G,B"
     )
     generic: PathLike | Sequence[PathLike] = setting((GENERIC,), "A timm backbone; repeatable.")
+    reference: PathLike | None = setting(
+        None,
+        "Labelled images from the model's own domain: class folders, or a CSV.",
+        metavar="PATH",
+    )
     device: str = setting("auto", "auto, cpu, cuda or cuda:N.")
     precision: str = setting("auto", choices=PRECISIONS)
     decode_memory: int = setting(2048, "MiB for all the images being decoded.", low=1)

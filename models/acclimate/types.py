@@ -169,6 +169,22 @@ class MapPoint(StoredImage):
 
 
 @dataclass(frozen=True)
+class ReferenceInfo:
+    images: int
+    """The distinct ones that are in use."""
+    classes: int
+    """How many of the model's classes they cover."""
+    accuracy: float
+    """The unadapted model's on them, from 0 to 1."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.images:,} image{'s' * (self.images > 1)} of {self.classes:,} "
+            f"class{'es' * (self.classes > 1)}; the model gets {self.accuracy:.1%} right"
+        )
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     model: str
     generic: list[str]
@@ -192,3 +208,4 @@ class ModelInfo:
     """What runs the model for streams in shadow mode."""
     bit_depth: int | None = None
     bands: list[int] | None = None
+    reference: ReferenceInfo | None = None

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from acclimate.classifiers.labels import Labels
-from acclimate.errors import ImageError, LabelError, SettingError
+from acclimate.errors import ImageError, LabelError, SettingError, abridge
 from acclimate.imaging.formats import check_is_image
-
-_MISMATCHES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -24,20 +22,26 @@ class Folder:
     def class_indices(self, labels: Labels) -> list[int] | None:
         if self.class_names is None:
             return None
-        indices, mismatches = {}, []
-        for name in sorted(set(self.class_names)):
-            try:
-                indices[name] = labels.index(name)
-            except LabelError as error:
-                mismatches.append(str(error))
-        if mismatches:
-            hidden = len(mismatches) - _MISMATCHES_SHOWN
-            shown = mismatches[:_MISMATCHES_SHOWN] + [f"and {hidden} more"] * (hidden > 0)
+        try:
+            return match_classes(self.class_names, labels)
+        except LabelError as error:
             raise LabelError(
-                f"In {self.root}, the folder {'; '.join(shown)}: name each class folder by label "
+                f"In {self.root}, the folder {error}: name each class folder by label "
                 f"(such as {labels.names[0]!r}), WordNet id or index, or pass --unlabelled."
-            )
-        return [indices[name] for name in self.class_names]
+            ) from None
+
+
+def match_classes(names: Sequence[str], labels: Labels) -> list[int]:
+    """Each name's index, or an error that lists those that have none."""
+    indices, mismatches = {}, []
+    for name in sorted(set(names)):
+        try:
+            indices[name] = labels.index(name)
+        except LabelError as error:
+            mismatches.append(str(error))
+    if mismatches:
+        raise LabelError(abridge(mismatches))
+    return [indices[name] for name in names]
 
 
 def scan_folder(root: Path, *, unlabelled: bool = False) -> Folder:

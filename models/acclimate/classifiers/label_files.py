@@ -45,10 +45,24 @@ def read_names(given: object, classes: int) -> list[str]:
         ) from error
 
 
-def _read_file(path: Path, classes: int) -> list[str]:
+def read_text(path: Path) -> str:
     if path.stat().st_size > _MAX_BYTES:
         raise ValueError(f"it is over {_MAX_BYTES >> 20} MiB")
-    text = path.read_text(encoding="utf-8-sig").strip()
+    return path.read_text(encoding="utf-8-sig")
+
+
+def keep_filled(lines: Iterable[str]) -> list[str]:
+    """Without the empty rows and the `sep=` line that spreadsheets write."""
+    return [line for line in lines if line.strip(",;\t ") and not re.fullmatch("sep=.", line)]
+
+
+def split_cells(lines: Iterable[str], delimiter: str) -> list[list[str]]:
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    return [[cell.strip() for cell in row] for row in rows]
+
+
+def _read_file(path: Path, classes: int) -> list[str]:
+    text = read_text(path).strip()
     if path.suffix.lower() in (".yaml", ".yml"):
         # All as text, or the class "no" would become False.
         return _read_value(yaml.load(text, yaml.BaseLoader))
@@ -57,7 +71,7 @@ def _read_file(path: Path, classes: int) -> list[str]:
     if re.fullmatch(r"\[[^\[\]]*,[^\[\]]*\]", text):
         return _read_value(yaml.load(text, yaml.BaseLoader))
     lines = [line.strip() for line in text.splitlines()]
-    filled = [line for line in lines if line.strip(",;\t") and not re.fullmatch("sep=.", line)]
+    filled = keep_filled(lines)
     if names := _read_table(filled, classes) or _read_numbered(filled):
         return names
     _check_plain(filled, is_csv := path.suffix.lower() == ".csv")
@@ -94,11 +108,10 @@ def _read_value(value: Any) -> list[str]:
 
 def _read_table(lines: Sequence[str], classes: int) -> list[str] | None:
     for delimiter in "\t;,":
-        rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+        rows = split_cells(lines, delimiter)
         if len(rows) == 1 and len(rows[0]) == classes:
-            return [cell.strip() for cell in rows[0]]
+            return rows[0]
         if delimiter == "," or all(len(row) > 1 for row in rows):
-            rows = [[cell.strip() for cell in row] for row in rows]
             # Names such as "tench, Tinca tinca" are often left unquoted after an index.
             if len(set(map(len, rows))) > 1 and all(_is_index(row[0]) for row in rows[1:]):
                 rows = [[row[0], f"{delimiter} ".join(filter(None, row[1:]))] for row in rows]
@@ -110,7 +123,7 @@ def _read_table(lines: Sequence[str], classes: int) -> list[str] | None:
 def _read_rows(rows: Sequence[Sequence[str]], classes: int) -> list[str] | None:
     """None where they have neither a heading nor a column of indices, and so are no table."""
     columns = [column for column in zip(*rows, strict=True) if any(column)]
-    headings = [_fold_heading(column[0]) for column in columns]
+    headings = [fold_heading(column[0]) for column in columns]
     is_above_indices = len(columns) > 1 and any(
         not _is_index(column[0]) and all(map(_is_index, column[1:])) for column in columns
     )
@@ -150,7 +163,7 @@ def _read_numbered(lines: Sequence[str]) -> list[str] | None:
 
 def _check_plain(lines: Sequence[str], is_csv: bool) -> None:
     """Raises where lines that are about to be taken as they stand may mean something else."""
-    if is_csv and lines and _fold_heading(lines[0]) in _HEADINGS:
+    if is_csv and lines and fold_heading(lines[0]) in _HEADINGS:
         raise ValueError(f"under its heading {lines[0]!r}, it has {len(lines) - 1} names")
     numbers = [found[1] for line in lines if (found := re.match(r"\W?(\d{1,9})\D", line))]
     # Folders such as 0_dog, 10_cat and 1_cow get their indices in the order of the alphabet.
@@ -159,7 +172,7 @@ def _check_plain(lines: Sequence[str], is_csv: bool) -> None:
         raise ValueError("its lines are out of order, and their numbers may be indices or not")
 
 
-def _fold_heading(cell: str) -> str:
+def fold_heading(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell).casefold()
 
 

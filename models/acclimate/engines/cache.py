@@ -1,4 +1,4 @@
-"""Keeps converted models, and the verdicts on them, between starts."""
+"""Keeps converted models, the verdicts on them, and a reference's features, between starts."""
 
 import contextlib
 import hashlib

@@ -9,11 +9,14 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from acclimate.bank.reference_loading import describe_reference, load_reference
 from acclimate.classifiers.export import check_new_folder, export_model
 from acclimate.classifiers.folders import scan_folder
 from acclimate.classifiers.loading import Model, load_generics, load_source
+from acclimate.classifiers.reference_files import ReferenceFiles, find_reference
 from acclimate.classifiers.support import check_exportable
 from acclimate.engines.devices import choose_device, limit_threads, trains_in_bf16
+from acclimate.engines.encoder import Encoder
 from acclimate.engines.runner import Runner
 from acclimate.errors import SettingError
 from acclimate.imaging.samples import Decoding
@@ -42,16 +45,21 @@ def retrain(
     for path, why in scanned.skipped.items():
         report(f"Skipped {path}: {why}")
     _check_count(len(paths), folder)
+    labelled = None if options.reference is None else find_reference(options.reference)
     limit_threads()
     device, source = choose_device(options.device), load_source(options)
     report(f"Adapting {source.weights}, with {json.dumps(source.preprocessing.describe())}")
     check_exportable(source)
     generics = load_generics(options.generic)
+    reference = None
+    if labelled:
+        reference = load_reference(labelled, Encoder(source, generics, device, options))
+        report(f"The reference has {describe_reference(reference)}")
     extractors = Runner(generics, device, options)
 
     beside = out.with_name(f"{out.name}.partial")
     workspace = Workspace(
-        beside, _fingerprint(folder, paths, [source, *generics], schedule, decoding)
+        beside, _fingerprint(folder, paths, [source, *generics], schedule, decoding, labelled)
     )
     with contextlib.closing(workspace):
         with tqdm(desc="Reading", total=len(paths), unit="image") as bar:
@@ -65,7 +73,7 @@ def retrain(
         _check_count(len(collection), folder)
         trainer = Trainer(source, device, bf16=trains_in_bf16(device, options.precision))
         with tqdm(desc="Training", total=schedule.epochs * len(collection), unit="image") as bar:
-            Training(trainer, collection, schedule).run(workspace, bar.update)
+            Training(trainer, collection, schedule, reference).run(workspace, bar.update)
         export_model(source, trainer.network, out)
         workspace.remove()
     return len(collection)
@@ -84,10 +92,13 @@ def _fingerprint(
     models: Sequence[Model],
     schedule: Schedule,
     decoding: Decoding,
+    reference: ReferenceFiles | None,
 ) -> str:
     files = [
         (str(path.relative_to(folder)), path.exists() and path.stat().st_size) for path in paths
     ]
     run: list[object] = [files, [model.fingerprint for model in models], asdict(schedule)]
     run += [each for each in astuple(decoding) if each]
+    if reference:
+        run += [reference.class_names, [(p.name, p.stat().st_size) for p in reference.paths]]
     return hashlib.sha256(json.dumps(run).encode()).hexdigest()

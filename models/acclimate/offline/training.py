@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from acclimate.bank import Bank
+from acclimate.bank.reference import Reference
 from acclimate.bank.search import search_torch
 from acclimate.engines.encoder import Encoded
 from acclimate.errors import ModelError
@@ -26,10 +27,10 @@ _LAST_REFRESH = 2048
 _CHECKPOINT = "checkpoint"
 
 
-def vote(images: Encoded, method: str) -> Tensor:
+def vote(images: Encoded, method: str, reference: Reference | None = None) -> Tensor:
     """[images, classes]: what a method says of each, with all of them in its bank."""
     # Twice the rows, so that every one counts as recent.
-    bank = Bank(2 * len(images))
+    bank = Bank(2 * len(images), reference)
     parts = torch.arange(len(images)).split(min(_ROWS_A_VOTE, bank.largest_batch))
     rows = [bank.add(images.select(part.tolist())) for part in parts]
     voter = find_method(method)(bank, search_torch)
@@ -37,10 +38,17 @@ def vote(images: Encoded, method: str) -> Tensor:
 
 
 class Training:
-    def __init__(self, trainer: Trainer, collection: Collection, schedule: Schedule) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        collection: Collection,
+        schedule: Schedule,
+        reference: Reference | None = None,
+    ) -> None:
         self._trainer = trainer
         self._collection = collection
         self._schedule = schedule
+        self._reference = reference
         self._recipe: Base = pkgutil.resolve_name(RECIPES[schedule.recipe])(
             trainer, len(collection)
         )
@@ -73,7 +81,8 @@ class Training:
 
     def _train_round(self, number: int, progress: Callable[[int], object]) -> None:
         images, device = self._choose_images(number), self._trainer.device
-        votes = vote(self._refresh(images, adapted=number > 0), self._schedule.method)
+        outputs = self._refresh(images, adapted=number > 0)
+        votes = vote(outputs, self._schedule.method, self._reference)
         generator = torch.Generator().manual_seed(hash((self._schedule.seed, number, 1)))
         batches = self._split(torch.arange(len(images)))
         crops = self._collection.read(

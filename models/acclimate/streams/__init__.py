@@ -1,5 +1,6 @@
 """Streams and their manager. Beside the public names, the service uses only what is named here."""
 
+from acclimate.classifiers.reference_files import find_reference
 from acclimate.engines.encoder import Encoded
 from acclimate.engines.runner import PreparedImage, check_prepared
 from acclimate.imaging import ImageInput, count_pixels
@@ -24,4 +25,5 @@ __all__ = [
     "StreamPool",
     "check_prepared",
     "count_pixels",
+    "find_reference",
 ]

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 
 import torch
 
+from acclimate.bank.reference_loading import describe_reference, load_reference
 from acclimate.bank.search import choose_search
 from acclimate.classifiers.loading import load_generics, load_source
+from acclimate.classifiers.reference_files import find_reference
 from acclimate.engines.devices import choose_device, limit_threads, plain_modes, trains_in_bf16
 from acclimate.engines.encoder import Encoder
 from acclimate.errors import SettingError
@@ -23,19 +25,25 @@ class StreamFactory:
         self.options = options
         # Whatever can be checked is checked first: a typo should not cost a download.
         Decoding(options.bit_depth, options.bands)
+        files = None if options.reference is None else find_reference(options.reference)
         limit_threads()
         self.device = device = choose_device(options.device)
         search = choose_search(options.search, device)
         with torch.inference_mode(False):
             self.source = load_source(options)
             self.check_method(options.method)
+            if files:
+                files.class_indices(self.source.labels)
             self.encoder = Encoder(self.source, load_generics(options.generic), device, options)
+        reference = load_reference(files, self.encoder) if files else None
+        self.reference_info = describe_reference(reference) if reference else None
         self.config = StreamConfig(
             StreamSettings.pick(vars(options)),
             options.bank_capacity,
             search,
             self.source.labels.names,
             self.create_learner,
+            reference,
         )
 
     def create(self, name: str) -> Stream:

@@ -189,6 +189,7 @@ class StreamManager:
             assumed_preprocessing=source.assumed,
             outputs=source.outputs.kind,
             shadow_engine=encoder.describe_exact_engine(),
+            reference=self.factory.reference_info,
             **vars(encoder.decoding),
         )
 

@@ -226,7 +226,7 @@ def replay(context: click.Context, /, url: str | None, api_key: str | None, **gi
     pick = partial(_take, given=given)
     run = partial(replay, pick(Scenario), pick(Load), pick(Feedback), pick(Outputs))
     if not url:
-        run(partial(_load_local_target, given))
+        run(partial(_load_local_target, given), given["reference"])
         return
     typed = [n for n in given if context.get_parameter_source(n) == ParameterSource.COMMANDLINE]
     if fixed := [name for name in typed if name not in StreamSettings.__dataclass_fields__]:

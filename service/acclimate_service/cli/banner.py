@@ -30,5 +30,6 @@ def describe_model(info: ModelInfo) -> str:
         ("outputs", _OUTPUTS.get(info.outputs, info.outputs)),
         ("engine", engine),
         *(("extractor", f"{n} in {each}") for n, each in zip(info.generic, others, strict=True)),
+        ("reference", info.reference),
     ]
     return "".join(f"  {title:<14} {value}\n" for title, value in rows if value)

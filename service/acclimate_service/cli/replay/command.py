@@ -42,8 +42,11 @@ def replay(
     feedback: Feedback,
     outputs: Outputs,
     connect: Callable[[], Target],
+    reference: str | None = None,
 ) -> None:
     folders = scenario.scan()
+    if reference is not None:
+        _check_apart(reference, folders)
     if feedback.feedback_share and not any(folder.class_names for folder in folders):
         raise SettingError("--feedback needs true labels: give a folder with class folders.")
     labels, items, record = asyncio.run(_send(connect(), scenario, folders, load, feedback))
@@ -61,6 +64,18 @@ def replay(
         from acclimate_service.cli.replay.plot import draw_replay
 
         draw_replay(items, record.answers, outputs.plot_path)
+
+
+def _check_apart(reference: str, folders: Sequence[Folder]) -> None:
+    from acclimate.streams import find_reference
+
+    known = set(map(os.path.realpath, find_reference(reference).paths))
+    scored = (path for folder in folders if folder.class_names for path in folder.paths)
+    if shared := [path for path in scored if os.path.realpath(path) in known]:
+        raise SettingError(
+            f"The reference holds {len(shared)} of the images to be scored, such as {shared[0]}, "
+            "so it would give their labels away: give --reference other images."
+        )
 
 
 async def _send(
