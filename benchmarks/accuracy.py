@@ -1,14 +1,11 @@
 """Runs the accuracy benchmark, and writes its tables and its plot."""
 
-import multiprocessing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import click
 import numpy as np
-import torch
 from matplotlib.figure import Figure
 
 from acclimate.options import GENERIC, MODEL
@@ -16,7 +13,7 @@ from acclimate_service.cli.replay.feedback import Feedback
 from benchmarks import streams
 from benchmarks.ablations import ABLATIONS
 from benchmarks.features import FeatureCache, assets_option, cache_option
-from benchmarks.results import Results
+from benchmarks.results import Results, start_workers
 from benchmarks.scoring import Setup
 from benchmarks.streams import Case
 from benchmarks.tables import format_table
@@ -169,8 +166,7 @@ def _draw(results: Results, path: Path) -> None:
 @cache_option
 @click.option("--out", type=click.Path(exists=True, path_type=Path), default="docs")
 def main(assets: Path, cache: Path, out: Path) -> None:
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(None, spawn, torch.set_num_threads, (1,)) as workers:
+    with start_workers() as workers:
         results, sections = Results(FeatureCache(assets, cache), workers), []
         for section in _write_sections(results):
             click.echo(f"{section}\n")

@@ -16,7 +16,7 @@ from torch.nn.functional import normalize
 from tqdm import tqdm
 
 from acclimate.classifiers.folders import scan_folder
-from acclimate.classifiers.loading import Model, load_generic
+from acclimate.classifiers.loading import Model, SourceModel, load_generic
 from acclimate.engines.choice import choose_engine
 from acclimate.engines.devices import choose_device
 from acclimate.engines.encoder import Encoded, join_features
@@ -80,24 +80,24 @@ class FeatureCache:
         )
 
     def truth(self, images: ImageSet, source: str) -> Tensor:
-        find = cache(_load_model(self.locate(source)).labels.index)
+        find = cache(self.load(source).labels.index)
         classes = torch.tensor([find(path.parent.name) for path in self.paths(images)])
         return classes.repeat_interleave(images.views)
 
     def crops(self, images: ImageSet, source: str) -> Tensor:
         """uint8 [images, channels, height, width]: the source's input."""
-        preprocessing = _load_model(self.locate(source)).preprocessing
+        preprocessing = self.load(source).preprocessing
 
         def crop_all() -> list[Tensor]:
             positions = range(len(self.paths(images)) * images.views)
             return [torch.stack([preprocessing.crop(self.view(images, at)) for at in positions])]
 
         recipe = zlib.crc32(repr(preprocessing).encode())
-        return self._recall(f"crops_{recipe}_{images.key}", crop_all)[0]
+        return self.recall(f"crops_{recipe}_{images.key}", crop_all)[0]
 
     def outputs(self, images: ImageSet, name: str, *, generic: bool) -> list[Tensor]:
         role, load = ("generic", load_generic) if generic else ("source", _load_model)
-        return self._recall(
+        return self.recall(
             f"{role}_{name}_{images.key}", lambda: self._run(load(self.locate(name)), images)
         )
 
@@ -106,6 +106,9 @@ class FeatureCache:
 
     def view(self, images: ImageSet, position: int) -> Image.Image:
         return _view(images, position, self.paths(images)[position // images.views])
+
+    def load(self, source: str) -> SourceModel:
+        return _load_model(self.locate(source))
 
     def locate(self, name: str) -> str:
         folder = self.assets / "models" / name
@@ -116,10 +119,10 @@ class FeatureCache:
                     train_source(name, self.assets / "data", folder)
         return str(folder) if folder.is_dir() else name
 
-    def _recall(self, name: str, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder / f"{name}.lock"):
-            if not (path := self.folder / f"{name}.pt").exists():
+    def recall(self, name: str, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
+        (path := self.folder / f"{name}.pt").parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
                 torch.save(compute(), path.with_suffix(".partial"))
                 path.with_suffix(".partial").rename(path)
         tensors: list[Tensor] = torch.load(path, mmap=True)

@@ -20,7 +20,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from timm.models import save_for_hf
 
 from acclimate import Adapter
+from acclimate.bank.reference import Reference
 from acclimate.classifiers.loading import SourceModel, load_source
+from acclimate.engines.renormaliser import Renormaliser
 from acclimate.learners.online import CreateLearner
 from acclimate.options import BANK_CAPACITY, METHOD, ModelOptions, StreamSettings
 from acclimate.streams import StreamManager
@@ -38,11 +40,20 @@ def new_stream(
     method: str = METHOD,
     capacity: int = BANK_CAPACITY,
     create_learner: CreateLearner | None = None,
+    reference: Reference | None = None,
+    renormaliser: Renormaliser | None = None,
     **settings: Any,
 ) -> Stream:
     """One that takes features, with no models behind it."""
     defaults = StreamSettings(method=method, **settings)
-    return Stream("test", StreamConfig(defaults, capacity, create_learner=create_learner))
+    config = StreamConfig(
+        defaults,
+        capacity,
+        create_learner=create_learner,
+        reference=reference,
+        renormaliser=renormaliser,
+    )
+    return Stream("test", config)
 
 
 @contextlib.contextmanager

@@ -1,34 +1,41 @@
 """Scores every case under a setup, on all cores."""
 
+import multiprocessing
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import astuple, dataclass, field
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
+import torch
 from tqdm import tqdm
 
 import benchmarks.ablations  # noqa: F401  # Worker processes need them registered too.
+from benchmarks import specialist_streams
 from benchmarks.features import FeatureCache
-from benchmarks.scoring import Score, Setup, play, score
+from benchmarks.scoring import Score, Setup, play
 from benchmarks.streams import Case, all_cases
+
+
+def start_workers() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(
+        None, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)
+    )
 
 
 def _average(scores: Iterable[Score]) -> Score:
     return Score(*np.mean([astuple(each) for each in scores], axis=0).tolist())
 
 
-def _score_case(cache: FeatureCache, setup: Setup, name: str) -> Score:
+@cache
+def _name_cases() -> dict[str, Case]:
+    return all_cases() | {case.name: case for case in specialist_streams.all_cases()}
+
+
+def _score_case(features: FeatureCache, setup: Setup, name: str) -> Score:
     # Cases hold closures, so they cross to a worker by name.
-    case, scores = all_cases()[name], []
-    for seed in range(setup.seeds):
-        images, truth, scored = case.build(cache, setup.generics, seed)
-        answers = play(images, truth, setup, bank_capacity=case.bank_capacity, seed=seed)
-        scores.append(
-            score(answers[scored][-case.scored_last :], truth[scored][-case.scored_last :])
-        )
-    return _average(scores)
+    return _average(play(features, _name_cases()[name], setup, seed) for seed in range(setup.seeds))
 
 
 @dataclass(frozen=True)
@@ -39,10 +46,9 @@ class Results:
 
     def by_case(self, setup: Setup, cases: Sequence[Case]) -> list[Score]:
         missing = [case for case in cases if (setup, case.name) not in self._scores]
-        for case in missing:
-            # Fills the feature cache here, so that workers only read it.
-            for images in case.sets:
-                self.cache.encode(images, case.model, setup.generics)
+        # Fills the feature cache here, so that workers only read it.
+        for images, model in {(each, case.model) for case in missing for each in case.sets}:
+            self.cache.encode(images, model, setup.generics)
         names = [case.name for case in missing]
         scores = self.workers.map(partial(_score_case, self.cache, setup), names)
         for name, result in zip(tqdm(names, setup.method, leave=False), scores, strict=True):

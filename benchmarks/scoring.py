@@ -1,17 +1,26 @@
 """Plays one stream through the server's own `Stream`, and scores the answers."""
 
+import json
+import random
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from acclimate.bank.suggestions import suggest_rows
-from acclimate.engines.encoder import Encoded
-from acclimate.options import GENERIC
+from acclimate.methods.consensus import Consensus
+from acclimate.methods.consensus.constants import Constants
+from acclimate.methods.consensus.gates import GATES
+from acclimate.options import GENERIC, METHODS
 from acclimate_service.cli.replay.feedback import Feedback, Labeller
 from acclimate_service.cli.replay.report import class_mean
+from benchmarks.features import FeatureCache
 from benchmarks.harness import new_stream
+from benchmarks.renormalising import find_renormaliser
+from benchmarks.streams import Case
+from benchmarks.variants import register_variant
 
+LEFT_OUT = "gates-left-out.json"
 _CALIBRATION_BINS = 15
 
 
@@ -21,7 +30,13 @@ class Setup:
     batch_size: int = 32
     seeds: int = 3
     feedback: Feedback = field(default_factory=Feedback)
+    labels_at_random: bool = False
+    """Or else, the images that the stream suggests."""
     generics: tuple[str, ...] = (GENERIC,)
+    reference: bool = False
+    renormalise: bool = True
+    left_out: bool = False
+    """Whether the gates are those that were fitted without the stream's data set."""
 
 
 @dataclass(frozen=True)
@@ -29,21 +44,40 @@ class Score:
     class_mean: float
     plain: float
     calibration_error: float
+    rarest_recall: float = 0.0
 
 
-def play(images: Encoded, truth: Tensor, setup: Setup, *, bank_capacity: int, seed: int) -> Tensor:
-    """The class probabilities that each image got when it arrived."""
-    stream = new_stream(setup.method, bank_capacity)
+def play(features: FeatureCache, case: Case, setup: Setup, seed: int) -> Score:
+    """Scores the class probabilities that each image got when it arrived."""
+    images, truth, scored = case.build(features, setup.generics, seed)
+    stream = new_stream(
+        _leave_out(features, case.sets[0].trade) if setup.left_out else setup.method,
+        case.bank_capacity,
+        reference=case.encode_reference(features, setup.generics) if setup.reference else None,
+        renormaliser=find_renormaliser(features, case.model)
+        if setup.renormalise and images.crops
+        else None,
+    )
     labeller = Labeller(setup.feedback, classes=images.logits.shape[1], seed=seed)
-    answers = []
+    answers, rng = [], random.Random(seed)
     for positions in torch.arange(len(images)).split(setup.batch_size):
         batch = images.select(positions.tolist())
         answers.append(stream.answer(batch).probabilities)
         seen = list(zip(batch.ids, truth[positions].tolist(), strict=True))
         if due := labeller.watch(stream.name, seen):
-            ids = [stream.bank.ids[row] for row in suggest_rows(stream.bank, due)]
+            if setup.labels_at_random:
+                ids = rng.sample(list(batch.ids), due)
+            else:
+                ids = [stream.bank.ids[row] for row in suggest_rows(stream.bank, due)]
             stream.bank.set_labels(labeller.label(ids))
-    return torch.cat(answers)
+    last = -case.scored_last
+    return score(torch.cat(answers)[scored][last:], truth[scored][last:])
+
+
+def _leave_out(features: FeatureCache, trade: str) -> str:
+    gates = json.loads((features.folder / LEFT_OUT).read_bytes()).get(trade, GATES)
+    register_variant(METHODS, "left out", Consensus, constants=Constants(gates=gates))
+    return "left out"
 
 
 def score(answers: Tensor, truth: Tensor) -> Score:
@@ -51,6 +85,10 @@ def score(answers: Tensor, truth: Tensor) -> Score:
     correct = (classes == truth).float()
     bins = (confidence * _CALIBRATION_BINS).long().clamp_max(_CALIBRATION_BINS - 1)
     error = bins.bincount(confidence - correct).abs().sum() / len(truth)
+    present, sizes = truth.unique(return_counts=True)
     return Score(
-        class_mean(correct.numpy(), truth.numpy()), 100 * float(correct.mean()), float(error)
+        class_mean(correct.numpy(), truth.numpy()),
+        100 * float(correct.mean()),
+        float(error),
+        100 * float(correct[truth == present[sizes.argmin()]].mean()),
     )

@@ -10,10 +10,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from acclimate.bank.reference import Reference
 from acclimate.engines.encoder import Encoded
+from acclimate.engines.renormaliser import can_renormalise
 from acclimate.options import BANK_CAPACITY, MODEL
 from acclimate_service.cli.replay.orders import arrange
 from benchmarks.features import FeatureCache, ImageSet
+from benchmarks.specialist_sources import TRAINING_SETS
 
 Part = list[int]
 """Positions in a case's image sets, laid end to end."""
@@ -106,6 +109,16 @@ class Case:
         key, _, position = id_.rpartition("/")
         return features.view(next(each for each in self.sets if each.key == key), int(position))
 
+    def encode_reference(self, features: FeatureCache, generics: Sequence[str]) -> Reference:
+        """The images that the model was trained on."""
+        trade, classes = self.sets[0].trade, self.sets[0].classes
+        folders = TRAINING_SETS | {"pacs": f"{self.model.replace('_', '/')}_train"}
+        images = ImageSet(folders.get(trade, TRAIN.folder), classes=classes)
+        encoded = features.encode(images, self.model, generics)
+        return Reference(
+            encoded.generic_features, encoded.logits, features.truth(images, self.model)
+        )
+
     def build(
         self, features: FeatureCache, generics: Sequence[str], seed: int
     ) -> tuple[Encoded, Tensor, Tensor]:
@@ -114,11 +127,15 @@ class Case:
         truth = torch.cat([features.truth(each, self.model) for each in self.sets])
         parts = [p.tolist() for p in torch.arange(len(truth)).split([len(e) for e in encoded])]
         sent = self.order(parts, truth.tolist(), random.Random(seed))
+        crops = []
+        if not self.classes and can_renormalise(features.load(self.model)):
+            crops = [crop for each in self.sets for crop in features.crops(each, self.model)]
         images = Encoded(
             [id_ for each in encoded for id_ in each.ids],
             torch.cat([each.logits for each in encoded]),
             torch.cat([each.source_features for each in encoded]),
             torch.cat([each.generic_features for each in encoded]),
+            crops,
         ).select(sent)
         truth = truth[sent]
         if self.classes:

@@ -7,7 +7,7 @@ import pytest
 from acclimate.options import MODEL
 from acclimate_service.cli.replay.feedback import Feedback
 from benchmarks.features import FeatureCache
-from benchmarks.scoring import Setup, play, score
+from benchmarks.scoring import Setup, play
 from benchmarks.streams import CARTOON, FLICKR, MOBILENET, Case, in_turn, mostly, shuffled
 
 DEFAULT = Setup("consensus")
@@ -19,9 +19,7 @@ def measure(assets, lasting_cache):
 
     def measure(model, images, order=shuffled, setup=DEFAULT):
         case = Case("", model, [images], order)
-        stream, truth, _ = case.build(features, setup.generics, seed=0)
-        answers = play(stream, truth, setup, bank_capacity=case.bank_capacity, seed=0)
-        return score(stream.logits.softmax(1), truth), score(answers, truth)
+        return play(features, case, Setup("source"), 0), play(features, case, setup, 0)
 
     return measure
 

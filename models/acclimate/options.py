@@ -155,6 +155,7 @@ class Options(StreamSettings, ModelOptions):
     max_streams: int = setting(100_000, low=1)
     stream_memory: int = setting(4096, "MiB for all streams.", low=1)
     search: str = setting("torch", "Neighbour search.", choices=SEARCHES)
+    renormalise: bool = setting(True, "Try the model with each stream's BatchNorm statistics.")
     shadow: bool = setting(False, "Return the model's own answers, and adapt beside them.")
     thumbnails: bool = setting(False, "Keep small pictures in memory, for the web page.")
 

@@ -138,6 +138,8 @@ class StreamInfo:
     measured_accuracy: MeasuredAccuracy | None = None
     overrides: list[str] | None = None
     """The settings that were given for this stream. The others follow the server's."""
+    predictors: list[str] | None = None
+    """What the answers now come from: source or renormalised, and reference and feedback."""
 
 
 @dataclass(frozen=True)

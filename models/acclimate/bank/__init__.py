@@ -20,7 +20,7 @@ UNLABELLED = _UNANSWERED = -1
 # A near-duplicate is nearer to an earlier row than this share of the mean distance between rows.
 _DUPLICATE_DISTANCE = 0.15
 _LOWEST_LOGIT = -80.0
-_NOTED = ("capacity", "clock", "label_revision", "ids")
+_NOTED = ("capacity", "clock", "label_revision", "ids", "changed_at")
 _LEARNED = {"logits": "learned_logits", "source_features": "learned_features"}
 
 
@@ -42,6 +42,8 @@ class Bank:
 
     logits = Column()
     """[rows, classes], from the source."""
+    renormalised_logits = Column()
+    """From the source with the stream's BatchNorm statistics, or NaN where that was not run."""
     source_features = Column()
     generic_features = Column()
     arrival = Column()
@@ -75,6 +77,8 @@ class Bank:
         self.columns: dict[str, Tensor] = {}
         self.clock = 0
         """Counts the rows ever stored."""
+        self.changed_at = 0
+        """The `clock` when the images were last found to have changed."""
         self.label_count = 0
         self.label_revision = 0
         self._rows: dict[str, int] = {}
@@ -85,6 +89,10 @@ class Bank:
     @property
     def is_labelled(self) -> Tensor:
         return self.label != UNLABELLED
+
+    @property
+    def is_renormalised(self) -> bool:
+        return "renormalised_logits" in self.columns
 
     @property
     def largest_batch(self) -> int:
@@ -181,6 +189,13 @@ class Bank:
         view.source_features[rows[finite]] = normalize(features[finite]).half()
         self.revision[rows] += 1
 
+    def note_renormalised(self, rows: Tensor, logits: Tensor) -> None:
+        if not self.is_renormalised:
+            self.columns["renormalised_logits"] = torch.full_like(self.columns["logits"], torch.nan)
+        finite = logits.sum(1).isfinite()
+        self.renormalised_logits[rows[finite]] = _level(logits[finite])
+        self.revision[rows] += 1
+
     def forget_learned(self) -> None:
         self.columns = {n: each for n, each in self.columns.items() if n not in _LEARNED.values()}
 
@@ -189,7 +204,8 @@ class Bank:
         return notes, {name: column[: len(self)] for name, column in self.columns.items()}
 
     def load_state_dict(self, notes: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        self.capacity, self.clock, self.label_revision, self.ids = map(notes.__getitem__, _NOTED)
+        for name in _NOTED:
+            setattr(self, name, notes.get(name, 0) if name == "changed_at" else notes[name])
         self.columns = columns = dict(tensors)
         self._rows = {id_: row for row, id_ in enumerate(self.ids)}
         self.label_count = int(self.is_labelled.sum()) if self else 0
@@ -224,6 +240,8 @@ class Bank:
         }
         if "learned_logits" in self.columns:
             values |= {learned: values[frozen] for frozen, learned in _LEARNED.items()}
+        if self.is_renormalised:
+            values["renormalised_logits"] = torch.full_like(batch.logits, torch.nan)
         # First, so that running out of memory leaves the bank as it was.
         for name, value in values.items():
             self.columns[name] = self.grow(self.columns.get(name, value[:0]), len(batch))

@@ -21,8 +21,8 @@ class EagerEngine(Engine):
         super().__init__(model, device, precision)
         self.device = device
         self._normalise = model.preprocessing.normaliser().to(device)
-        self._network = copy_to_device(model.network, device)
-        for layer in self._network.modules():
+        self.network = copy_to_device(model.network, device)
+        for layer in self.network.modules():
             # Cast once, not by autocast on every pass. Normalisation layers keep fp32.
             if precision == "bf16" and type(layer) in (nn.Conv2d, nn.Linear):
                 layer.bfloat16()
@@ -38,4 +38,4 @@ class EagerEngine(Engine):
     def forward(self, crops: Tensor) -> list[Tensor]:
         images = self._normalise(crops)
         with compute_in(self.device, bf16=self.precision == "bf16"):
-            return list(self._network(images))
+            return list(self.network(images))

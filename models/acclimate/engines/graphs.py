@@ -71,5 +71,5 @@ class CompiledGraphEngine(GraphEngine):
     def record(self, crops: Tensor) -> Replay:
         if not self._pool:
             # In place, and for any batch size: compiling each bucket would take minutes.
-            self._network.compile(dynamic=True)
+            self.network.compile(dynamic=True)
         return super().record(crops)

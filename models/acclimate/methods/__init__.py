@@ -17,6 +17,8 @@ class Method(ABC):
     is_calibrated: ClassVar[bool] = False
     """Whether its confidences are about as often right as they claim, and so estimate accuracy."""
     needs_source_features: ClassVar[bool]
+    reads_renormalised: ClassVar[bool] = False
+    """Whether it can use the bank's `renormalised_logits`, which cost a second forward pass."""
 
     def __init_subclass__(cls, *, needs_source_features: bool = False) -> None:
         # Not inherited, since a subclass may search other features than its base.
@@ -33,6 +35,15 @@ class Method(ABC):
     @abstractmethod
     def explain(self, rows: Tensor) -> Tensor:
         """For the batch just predicted, each bank row's say in each answer: [batch, rows], >= 0."""
+
+    @property
+    def wants_renormalised(self) -> bool:
+        """Whether they are worth that cost for the images to come."""
+        return False
+
+    def list_predictors(self) -> list[str]:
+        """What its latest answers came from, beside the bank."""
+        return ["source"]
 
     def count_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.save()[1].values())

@@ -43,6 +43,7 @@ class Monitor:
         self.looked_at, self._clock = images, self._bank.clock
         if self._drift.check():
             self.changes += 1
+            self._bank.changed_at = self._bank.clock
             self._change_points = [*self._change_points, images][-_CHANGE_POINTS_SHOWN:]
         self._record(self._summarise(is_calibrated))
 

@@ -8,8 +8,15 @@ from acclimate.bank.reference_loading import describe_reference, load_reference
 from acclimate.bank.search import choose_search
 from acclimate.classifiers.loading import load_generics, load_source
 from acclimate.classifiers.reference_files import find_reference
-from acclimate.engines.devices import choose_device, limit_threads, plain_modes, trains_in_bf16
+from acclimate.engines.devices import (
+    choose_device,
+    has_bf16,
+    limit_threads,
+    plain_modes,
+    trains_in_bf16,
+)
 from acclimate.engines.encoder import Encoder
+from acclimate.engines.renormaliser import Renormaliser, can_renormalise
 from acclimate.errors import SettingError
 from acclimate.imaging.samples import Decoding
 from acclimate.learners import Learner, find_learner
@@ -44,6 +51,7 @@ class StreamFactory:
             self.source.labels.names,
             self.create_learner,
             reference,
+            self._create_renormaliser(),
         )
 
     def create(self, name: str) -> Stream:
@@ -59,6 +67,13 @@ class StreamFactory:
         bf16 = trains_in_bf16(self.device, self.options.precision)
         with plain_modes(self.device):
             return find_learner(name)(Trainer(self.source, self.device, bf16=bf16))
+
+    def _create_renormaliser(self) -> Renormaliser | None:
+        if not (self.options.renormalise and can_renormalise(self.source)):
+            return None
+        bf16 = not self.encoder.engines[0].is_exact and has_bf16(self.device)
+        with plain_modes(self.device):
+            return Renormaliser(self.source, self.device, bf16=bf16)
 
     def check_method(self, method: str) -> None:
         if self.source.origin == "onnx" and find_method(method).needs_source_features:

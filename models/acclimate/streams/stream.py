@@ -13,6 +13,7 @@ from acclimate.bank.reference import Reference
 from acclimate.bank.search import Search, search_torch
 from acclimate.classifiers.labels import Labels
 from acclimate.engines.encoder import Encoded
+from acclimate.engines.renormaliser import Renormaliser
 from acclimate.learners.guard import SECOND_OPINION, Record
 from acclimate.learners.online import CreateLearner, OnlineLearning, Sample
 from acclimate.methods import Method, find_method
@@ -20,6 +21,7 @@ from acclimate.options import BANK_CAPACITY, NO_LEARNER, StreamSettings
 from acclimate.signals import Monitor
 from acclimate.signals.recent_answers import measure_accuracy
 from acclimate.streams.answers import Answers
+from acclimate.streams.renormalisation import Renormalisation
 from acclimate.streams.thumbnails import Thumbnails
 from acclimate.types import MeasuredAccuracy, Neighbour, StreamInfo
 
@@ -50,6 +52,7 @@ class StreamConfig:
     class_names: Sequence[str] = ()
     create_learner: CreateLearner | None = None
     reference: Reference | None = None
+    renormaliser: Renormaliser | None = None
 
 
 class Stream:
@@ -58,6 +61,9 @@ class Stream:
         self.bank = Bank(config.bank_capacity, config.reference)
         self.methods: dict[_MethodKey, Method] = {}
         self.learning: OnlineLearning | None = None
+        self.renormalisation = config.renormaliser and Renormalisation(
+            self.bank, config.renormaliser
+        )
         self.monitor = Monitor(self.bank, config.class_names)
         self.thumbnails = Thumbnails()
         self.images = self.changed = 0
@@ -101,6 +107,8 @@ class Stream:
         parts |= {f"unused-learner/{name}": each for name, each in self._unused_learners.items()}
         if self.monitor.looked_at:
             parts["monitor"] = self.monitor.state_dict()
+        if self.renormalisation and self.bank:
+            parts["renormalisation"] = self.renormalisation.state_dict()
         if learning:
             notes |= {"steps": learning.steps, "rollbacks": learning.rollbacks}
             tensors["advantages"] = learning.record.advantages
@@ -135,6 +143,8 @@ class Stream:
             for key in {_MethodKey(name, False), _MethodKey(name, has_same_learner)}:
                 if key.part in parts:
                     self.find_method(name, learned=key.learned).load(*parts[key.part])
+        if self.renormalisation and "renormalisation" in parts:
+            self.renormalisation.load_state_dict(*parts["renormalisation"])
         if "monitor" in parts:
             self.monitor.load_state_dict(*parts["monitor"], self._is_calibrated)
 
@@ -143,11 +153,14 @@ class Stream:
         held += sum(method.count_bytes() for method in self.methods.values())
         held += self.learning.count_bytes() if self.learning else 0
         held += sum(t.nbytes for _, each in self._unused_learners.values() for t in each.values())
+        held += self.renormalisation.count_bytes() if self.renormalisation else 0
         held += self.monitor.count_bytes() + self.thumbnails.size
         return held + _BYTES_A_STREAM + _BYTES_AN_ID * len(self.bank)
 
     def describe(self) -> StreamInfo:
         learning = self.learning
+        is_learned = bool(learning and learning.in_use)
+        method = self.methods.get(_MethodKey(self.settings.method, is_learned))
         return StreamInfo(
             name=self.name,
             bank_size=len(self.bank),
@@ -158,7 +171,8 @@ class Stream:
             **vars(self.settings),
             steps=learning.steps if learning else 0,
             rollbacks=learning.rollbacks if learning else 0,
-            learner_in_use=bool(learning and learning.in_use),
+            learner_in_use=is_learned,
+            predictors=method.list_predictors() if method else ["source"],
             own_shadow=self.overrides.get("shadow"),
             overrides=sorted(self.overrides),
             signals=self.monitor.signals,
@@ -195,6 +209,11 @@ class Stream:
     def _answer_part(self, batch: Encoded) -> tuple[Tensor, Method, Tensor]:
         clock, method = self.bank.clock, self.find_method(self.settings.method)
         rows = self.bank.add(batch)
+        if self.renormalisation:
+            used = map(self.find_method, self._list_used_methods())
+            if readers := [each for each in used if each.reads_renormalised]:
+                wanted = any(each.wants_renormalised for each in readers)
+                self.renormalisation.observe(rows, batch.crops, clock, wanted=wanted)
         answers = method.predict(rows)
         # The frozen model's, so that a learner has no say in which rows the bank keeps.
         self.bank.note_answers(rows, answers)

@@ -4,6 +4,7 @@ docs/methods.md explains each step. The whole bank is fitted only now and then; 
 since join the last fit, so an image costs the same however long the stream is.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,16 +16,18 @@ from acclimate.bank.retention import limit_recent
 from acclimate.bank.search import Search
 from acclimate.methods import Method
 from acclimate.methods.consensus.constants import Constants
+from acclimate.methods.consensus.ensemble import Ensemble
 from acclimate.methods.consensus.feedback import LabelledRows
 from acclimate.methods.consensus.refit import Refit
 from acclimate.methods.consensus.runs import CONTEXT_ROWS, Runs
+from acclimate.methods.consensus.selection import choose_ensemble
 from acclimate.methods.consensus.self_training import Beliefs, Fit
 from acclimate.methods.consensus.statistics import Statistics, measure_window
 
 
 class Consensus(Method):
     constants = Constants()
-    is_calibrated = True
+    is_calibrated = reads_renormalised = True
 
     def __init__(self, bank: BankView, search: Search) -> None:
         super().__init__(bank, search)
@@ -33,8 +36,9 @@ class Consensus(Method):
         """[rows, classes]. An old row keeps the correction that suited its own time."""
 
     def predict(self, rows: Tensor) -> Tensor:
-        refit, logits = self._refit_if_due(), self.bank.logits[rows]
+        refit = self._refit_if_due()
         statistics, labelled = refit.statistics, refit.labelled
+        logits = self._ask(rows, refit.ensemble, labelled)
         # Where no cluster speaks for a row, removing the bias is all there is to gain.
         alone = logits - statistics.bias
         if refit.fit:
@@ -66,6 +70,20 @@ class Consensus(Method):
             say[:, refit.labelled.rows] += refit.labelled.reach(rows)
         return say
 
+    @property
+    def wants_renormalised(self) -> bool:
+        return bool(self._refit and self._refit.ensemble.wants_renormalised)
+
+    def list_predictors(self) -> list[str]:
+        ensemble = self._refit.ensemble if self._refit else Ensemble()
+        used = {
+            "source": not ensemble.is_renormalised,
+            "renormalised": ensemble.is_renormalised,
+            "reference": ensemble.has_probe,
+            "feedback": self.bank.label_count,
+        }
+        return [name for name, is_used in used.items() if is_used]
+
     def save(self) -> State:
         if not self._refit:
             return {}, {}
@@ -78,36 +96,50 @@ class Consensus(Method):
 
     def _refit_if_due(self) -> Refit:
         refit, bank = self._refit, self.bank
-        if refit and refit.label_revision == bank.label_revision:
+        is_current = refit and refit.ensemble.since == bank.changed_at
+        if refit and is_current and refit.label_revision == bank.label_revision:
             waiting = int(bank.is_fresh_since(refit.clock).sum())
             if waiting < min(self.constants.refit_every, int((~bank.is_near_duplicate).sum()) / 8):
                 return refit
         self._refit = self._fit_bank()
         return self._refit
 
+    def _ask(self, rows: Tensor, ensemble: Ensemble, labelled: LabelledRows | None) -> Tensor:
+        """The logits of all the predictors together."""
+        logits = ensemble.predict(self.bank, rows)
+        return labelled.correct(rows, logits) if labelled else logits
+
     def _fit_bank(self) -> Refit:
         bank, constants = self.bank, self.constants
-        rows = bank.newest(bank.capacity)
-        window = rows[-min(constants.window, limit_recent(bank.capacity)) :]
-        statistics = measure_window(bank, window, self.search, constants)
-        self._update_evidence(statistics, rows, len(window))
+        rows, ensemble = bank.newest(bank.capacity), choose_ensemble(bank, constants)
         features = bank.generic_features[rows]
         centre = find_centre(features)
-        labelled = LabelledRows.find(bank, centre)
+        labelled = LabelledRows.find(bank, centre, ensemble, constants)
+        logits = self._ask(torch.arange(len(bank), device=rows.device), ensemble, labelled)
+        window = rows[-min(constants.window, limit_recent(bank.capacity)) :]
+        if ensemble.is_balanced:
+            window = window[bank.arrival[window] >= ensemble.since]
+        statistics = measure_window(
+            bank, window, logits[window], self.search, constants, is_balanced=ensemble.is_balanced
+        )
+        self._update_evidence(statistics, logits, rows, len(window))
+        refit = Refit(bank.clock, bank.label_revision, centre, ensemble, statistics, labelled)
         if not statistics.fit_share:
-            return Refit(bank.clock, bank.label_revision, centre, statistics, labelled)
+            return refit
         beliefs = Beliefs(features, self._evidence[rows], labelled.hint(rows) if labelled else 0.0)
         fit, scores = Fit.train(beliefs, len(window), statistics.balance, constants)
-        runs = Runs.find(scores[-len(window) :].argmax(1))
-        return Refit(bank.clock, bank.label_revision, centre, statistics, labelled, fit, runs)
+        return replace(refit, fit=fit, runs=Runs.find(scores[-len(window) :].argmax(1)))
 
-    def _update_evidence(self, statistics: Statistics, rows: Tensor, window: int) -> None:
-        """A row's evidence is settled once the row is in the middle of the window."""
+    def _update_evidence(
+        self, statistics: Statistics, logits: Tensor, rows: Tensor, window: int
+    ) -> None:
+        """A row's evidence is settled once the row is in the middle of a full window."""
         bank, last = self.bank, self._refit
         self._evidence = bank.grow(self._evidence if last else bank.logits[:0])
         unsettled = bank.arrival >= (last.clock if last else 0)
-        unsettled[rows if len(rows) == window else rows[-window // 2 :]] = True
-        self._evidence[: len(bank)][unsettled] = statistics.weigh(bank.logits[unsettled])
+        is_full = window == min(self.constants.window, limit_recent(bank.capacity)) < len(rows)
+        unsettled[rows[-window // 2 if is_full else -window :]] = True
+        self._evidence[: len(bank)][unsettled] = statistics.weigh(logits[unsettled])
 
     def _score(self, rows: Tensor, refit: Refit, fit: Fit) -> tuple[Tensor, Tensor]:
         """Scores `rows` together with the rows that the fit lacks, and those just before them."""
@@ -120,7 +152,8 @@ class Consensus(Method):
         group = needed.nonzero().flatten()
         group = group[bank.arrival[group].argsort()]
 
-        logits, features = bank.logits[group], bank.generic_features[group]
+        logits = self._ask(group, refit.ensemble, refit.labelled)
+        features = bank.generic_features[group]
         hints = refit.labelled.hint(group) if refit.labelled else 0.0
         scores, membership = fit.score(
             Beliefs(features, statistics.weigh(logits), hints), is_new[group]

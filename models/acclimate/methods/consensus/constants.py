@@ -1,6 +1,9 @@
 """The method's constants. docs/methods.md says what they were fitted on."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from acclimate.methods.consensus.gates import GATES, Gate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -8,6 +11,22 @@ class Constants:
     window: int = 768
     """The newest rows, which stand for the stream as it is now."""
     refit_every: int = 64
+
+    gates: Mapping[str, Gate] = field(default_factory=lambda: GATES)
+    label_weight: float = 1.0
+    """On a gate's log-odds, of each label that sides with its predictor or against it."""
+    least_shift: float = 0.2
+    """The distance from the reference, in units of its spread, that counts as a shift."""
+    least_change: float = 0.06
+    """The share of answers that the renormalised model must change to be worth its cost."""
+    patience: float = 24.0
+    """It keeps running while its log-odds are above minus this over the root of the images seen."""
+    worrying_errors: float = 0.25
+    """It is tried again when the frozen model gets more than this share of the labels wrong."""
+    even_mix: float = 0.9
+    """The evenness of the answers above which an unshifted stream gets the probe."""
+    largest_margin: float = 3.0
+    """In an ensemble, the model's logits are scaled down to this."""
 
     trust_offset: float = -0.6
     support_range: tuple[float, float] = (0.05, 0.11)
@@ -31,6 +50,10 @@ class Constants:
     source_weight: float = 0.4
     run_weight: float = 6.0
 
+    feature_kernel: float = 2.0
+    """In the regression on the labels' residuals, the weight of similar generic features."""
+    answer_kernel: float = 0.5
+    """And that of similar answers."""
     hint_weight: float = 0.35
     """Of nearby labels, in the beliefs that a fit starts from, for each nat of log C."""
     lone_hint_weight: float = 3.0

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from acclimate.bank import BankView, State
 from acclimate.methods.consensus.constants import Constants
+from acclimate.methods.consensus.ensemble import Ensemble
 from acclimate.methods.consensus.feedback import LabelledRows
 from acclimate.methods.consensus.ridge import Ridge
 from acclimate.methods.consensus.runs import Runs
@@ -21,6 +22,7 @@ class Refit:
     clock: int
     label_revision: int
     centre: Tensor
+    ensemble: Ensemble
     statistics: Statistics
     labelled: LabelledRows | None
     fit: Fit | None = None
@@ -33,10 +35,13 @@ class Refit:
             "survey": {
                 name: value for name, value in vars(self.statistics).items() if name != "bias"
             },
+            "ensemble": {n: value for n, value in vars(self.ensemble).items() if n != "offset"},
             "runs": self.runs and asdict(self.runs),
             "rounds": len(self.fit.rounds) if self.fit else 0,
         }
         tensors = {"centre": self.centre, "bias": self.statistics.bias}
+        if self.ensemble.offset is not None:
+            tensors["offset"] = self.ensemble.offset
         if self.fit:
             for group, part in [("ridge", self.fit.ridge), *enumerate(self.fit.rounds)]:
                 tensors |= {f"{group}.{name}": tensor for name, tensor in vars(part).items()}
@@ -51,12 +56,14 @@ class Refit:
             return {name.partition(".")[2]: tensors[name] for name in names}
 
         rounds = [Round(**find(number)) for number in range(notes["rounds"])]
+        ensemble = Ensemble(**notes.get("ensemble", {}), offset=tensors.get("offset"))
         return cls(
             notes["clock"],
             notes["label_revision"],
             tensors["centre"],
+            ensemble,
             Statistics(**notes["survey"], bias=tensors["bias"]),
-            LabelledRows.find(bank, tensors["centre"]),
+            LabelledRows.find(bank, tensors["centre"], ensemble, constants),
             Fit(Ridge(**find("ridge")), rounds, constants) if rounds else None,
             notes["runs"] and Runs(**notes["runs"]),
         )

@@ -48,9 +48,16 @@ class Statistics:
 
 
 def measure_window(
-    bank: BankView, rows: Tensor, search: Search, constants: Constants
+    bank: BankView,
+    rows: Tensor,
+    logits: Tensor,
+    search: Search,
+    constants: Constants,
+    *,
+    is_balanced: bool,
 ) -> Statistics:
-    logits, features = bank.logits[rows], bank.generic_features[rows]
+    """`is_balanced` says that the stream is already known to hold all the classes."""
+    features = bank.generic_features[rows]
     first, second = logits.topk(2).values.T
     margin = max(float((first - second).mean()), 1e-4)
     # A model with very flat outputs is not thereby a model with nothing to say.
@@ -75,6 +82,8 @@ def measure_window(
         - 4.3 / classes
         + 0.5 * min(4, max(0, labelled_classes - 1))
     )
+    if is_balanced:
+        log_odds = math.inf
     trust = _ramp(log_odds, -1, 2)
     # A few large clusters spread the cosines widely, and are no reason to expect every class.
     every_class = log_odds - 2.6 + 1.4 * size - 21 * (spread - 0.2)
