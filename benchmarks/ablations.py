@@ -2,11 +2,13 @@
 
 from acclimate.methods.consensus import Consensus
 from acclimate.methods.consensus.constants import Constants
+from acclimate.methods.consensus.gates import GATES
 from acclimate.options import METHODS
 from benchmarks.variants import register_variant
 
+OPEN, SHUT = {"intercept": 100.0}, {"intercept": -100.0}
 ABLATIONS = {
-    "always trusting": Constants(trust_offset=100.0),
+    "always trusting": Constants(gates={**GATES, "trust": OPEN, "balance": OPEN}),
     "always fitting": Constants(support_range=(-1.0, 0.0), tail_membership=0.0),
     "no bias removal": Constants(bias_removal=0.0),
     "no balancing": Constants(balance=0.0),

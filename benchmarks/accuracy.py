@@ -1,26 +1,24 @@
 """Runs the accuracy benchmark, and writes its tables and its plot."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import click
-import numpy as np
 from matplotlib.figure import Figure
 
 from acclimate.options import GENERIC, MODEL
 from acclimate_service.cli.replay.feedback import Feedback
 from benchmarks import streams
 from benchmarks.ablations import ABLATIONS
+from benchmarks.comparisons import DEFAULT, SOURCE, compare, list_losses
 from benchmarks.features import FeatureCache, assets_option, cache_option
 from benchmarks.results import Results, start_workers
 from benchmarks.scoring import Setup
-from benchmarks.streams import Case
 from benchmarks.tables import format_table
 
 _ONE_SEED_NOTE = "One seed."
 _DINOV2_B = "vit_base_patch14_dinov2.lvd142m"
-SOURCE, DEFAULT = Setup("source"), Setup("consensus")
 ONE_SEED = replace(DEFAULT, seeds=1)
 METHODS = {name: Setup(name) for name in ("source", "knn", "robust-knn", "lame", "consensus")}
 EXTRACTORS = {
@@ -39,42 +37,6 @@ FEEDBACK = {
 }
 
 
-def _compare(
-    results: Results,
-    setups: Mapping[str, Setup],
-    cases: Sequence[Case],
-    measure: str = "class_mean",
-) -> str:
-    columns = [results.by_group(setup, cases) for setup in setups.values()]
-    digits = 3 if measure == "calibration_error" else 1
-    rows = [
-        [group, *(f"{getattr(column[group], measure):.{digits}f}" for column in columns)]
-        for group in columns[0]
-    ]
-    return format_table(["group", *setups], rows)
-
-
-def _losses(results: Results, checks: Iterable[tuple[str, Setup, Sequence[Case]]]) -> str:
-    rows = []
-    for title, setup, cases in checks:
-        pairs = zip(
-            results.by_case(setup, cases),
-            results.by_case(replace(SOURCE, seeds=setup.seeds), cases),
-            strict=True,
-        )
-        gains = np.array(
-            [(new.plain - old.plain, new.class_mean - old.class_mean) for new, old in pairs]
-        )
-        lost = gains.min(1).round(6) < -1
-        worst = cases[gains.min(1).argmin()].name
-        rows.append(
-            [title, f"{lost.sum()} of {len(cases)}", *(f"{g:+.1f}" for g in gains.min(0)), worst]
-        )
-    return format_table(
-        ["setup", "over 1 point under", "worst plain", "worst class-mean", "worst stream"], rows
-    )
-
-
 def _write_sections(results: Results) -> Iterator[str]:
     main, stress = list(streams.main_cases()), list(streams.stress_cases())
     held_out, memory = list(streams.held_out_cases()), list(streams.memory_cases())
@@ -86,15 +48,15 @@ def _write_sections(results: Results) -> Iterator[str]:
     )
     yield "![Accuracy of each method in each group](accuracy.png)"
     yield "## The eleven groups"
-    yield _compare(results, METHODS, main)
+    yield compare(results, METHODS, main)
     yield "## Streams meant to break it"
-    yield _compare(results, METHODS, stress)
+    yield compare(results, METHODS, stress)
     yield "## The same, by plain accuracy"
-    yield _compare(results, METHODS, stress, "plain")
+    yield compare(results, METHODS, stress, "plain")
     yield "## Set aside: two ViTs and seven corruptions"
-    yield _compare(results, METHODS, held_out)
+    yield compare(results, METHODS, held_out)
     yield "## Streams that end up under the source"
-    yield _losses(
+    yield list_losses(
         results,
         [
             *((name, setup, both) for name, setup in METHODS.items() if setup != SOURCE),
@@ -106,19 +68,19 @@ def _write_sections(results: Results) -> Iterator[str]:
         ],
     )
     yield "## Feedback"
-    yield _compare(results, FEEDBACK, main)
+    yield compare(results, FEEDBACK, main)
     yield "## Batch size"
     yield _ONE_SEED_NOTE
-    yield _compare(results, BATCH_SIZES, main)
+    yield compare(results, BATCH_SIZES, main)
     yield "## Expected calibration error"
-    yield _compare(results, {"source": SOURCE, "consensus": DEFAULT}, main, "calibration_error")
+    yield compare(results, {"source": SOURCE, "consensus": DEFAULT}, main, "calibration_error")
     yield "## Expected calibration error, set aside"
-    yield _compare(results, {"source": SOURCE, "consensus": DEFAULT}, held_out, "calibration_error")
+    yield compare(results, {"source": SOURCE, "consensus": DEFAULT}, held_out, "calibration_error")
     yield "## Generic extractors"
     yield _ONE_SEED_NOTE
-    yield _compare(results, EXTRACTORS, main)
+    yield compare(results, EXTRACTORS, main)
     yield "## Memory: the last 500 of ten banks' worth of blurred images"
-    yield _compare(results, {"source": SOURCE, "consensus": DEFAULT}, memory)
+    yield compare(results, {"source": SOURCE, "consensus": DEFAULT}, memory)
     yield "## Ablation"
     yield _ONE_SEED_NOTE
     hard = [case for case in stress if case.group in ("single-class", "thin-classes")]

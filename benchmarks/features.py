@@ -68,7 +68,7 @@ class FeatureCache:
     assets: Path
     """Holds `data/<set>/<domain>/<class>/*.jpg` and `models/<timm folder>`."""
     folder: Path
-    precision: str = "bf16"
+    precision: str = "auto"
 
     def encode(self, images: ImageSet, source: str, generics: Sequence[str]) -> Encoded:
         logits, features = self.outputs(images, source, generic=False)

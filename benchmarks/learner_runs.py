@@ -95,7 +95,9 @@ class LearnerRun:
         in_use = 0
         for positions in torch.arange(len(images)).split(self.request_images or self.step_images):
             batch = images.select(positions.tolist())
-            crops = [source.preprocessing.crop(self.case.view(features, id_)) for id_ in batch.ids]
+            crops = batch.crops or [
+                source.preprocessing.crop(self.case.view(features, id_)) for id_ in batch.ids
+            ]
             stream.answer(replace(batch, crops=crops))
             # Training does not depend on the method, so one run serves them all.
             rows, is_used = stream.bank.find_rows(batch.ids), stream.describe().learner_in_use

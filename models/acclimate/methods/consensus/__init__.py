@@ -84,6 +84,10 @@ class Consensus(Method):
         }
         return [name for name, is_used in used.items() if is_used]
 
+    def count_bytes(self) -> int:
+        # Each label has an answer and a row of residual weights.
+        return super().count_bytes() + 2 * self.bank.label_count * self._evidence[:1].nbytes
+
     def save(self) -> State:
         if not self._refit:
             return {}, {}
@@ -96,8 +100,7 @@ class Consensus(Method):
 
     def _refit_if_due(self) -> Refit:
         refit, bank = self._refit, self.bank
-        is_current = refit and refit.ensemble.since == bank.changed_at
-        if refit and is_current and refit.label_revision == bank.label_revision:
+        if refit and refit.ensemble.suits(bank) and refit.label_revision == bank.label_revision:
             waiting = int(bank.is_fresh_since(refit.clock).sum())
             if waiting < min(self.constants.refit_every, int((~bank.is_near_duplicate).sum()) / 8):
                 return refit

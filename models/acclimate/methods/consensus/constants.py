@@ -28,7 +28,10 @@ class Constants:
     largest_margin: float = 3.0
     """In an ensemble, the model's logits are scaled down to this."""
 
-    trust_offset: float = -0.6
+    label_trust: float = 0.5
+    """On the log-odds of trust and balance, of each further class among the labels."""
+    tail_range: tuple[float, float] = (0.28, 0.58)
+    """The share of sure rows with no neighbour of their class, over which a tail is assumed."""
     support_range: tuple[float, float] = (0.05, 0.11)
     """The share of neighbours with a row's class, over which the fit comes into use."""
     tail_membership: float = 0.7

@@ -1,6 +1,7 @@
 """Joins the predictors that a stream has been found to gain from into one set of logits."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ class Ensemble:
 
     since: int = 0
     """The bank's clock. Earlier rows are of another domain, and keep the frozen model's logits."""
+    reference_variance: float = 0.0
+    """Tells references apart: a stored stream may be opened with another one, or with none."""
     is_renormalised: bool = False
     """Whether the renormalised model stands in for the frozen one."""
     scale: float = 1.0
@@ -27,9 +30,17 @@ class Ensemble:
     offset: Tensor | None = None
     """[the reference's classes]: the part of their logits that is owed to the shift."""
 
+    @classmethod
+    def start(cls, bank: BankView) -> Self:
+        probe = Probe.find(bank.reference)
+        return cls(since=bank.changed_at, reference_variance=probe.variance if probe else 0.0)
+
+    def suits(self, bank: BankView) -> bool:
+        now = self.start(bank)
+        return (self.since, self.reference_variance) == (now.since, now.reference_variance)
+
     def predict(self, bank: BankView, rows: Tensor) -> Tensor:
         frozen = bank.logits[rows]
-        # A stored stream may be opened by a server that has another reference, or none.
         probe = Probe.find(bank.reference) if self.has_probe else None
         if not (self.is_renormalised or probe):
             return frozen

@@ -16,4 +16,4 @@ GATES: Mapping[str, Gate] = json.loads(files(__package__).joinpath("gates.json")
 
 def find_log_odds(gate: Gate, statistics: Mapping[str, float]) -> float:
     """Above 0, the gate is open."""
-    return gate["intercept"] + sum(gate[name] * value for name, value in statistics.items())
+    return gate["intercept"] + sum(gate.get(name, 0) * value for name, value in statistics.items())

@@ -32,7 +32,7 @@ class Candidate:
 def choose_ensemble(bank: BankView, constants: Constants) -> Ensemble:
     rows, probe = _list_window(bank), Probe.find(bank.reference)
     if len(rows) < _FEWEST_ROWS:
-        return Ensemble(since=bank.changed_at)
+        return Ensemble.start(bank)
     candidates = list_candidates(bank, constants)
     log_odds = {
         name: find_log_odds(constants.gates[name], each.statistics)
@@ -47,7 +47,7 @@ def choose_ensemble(bank: BankView, constants: Constants) -> Ensemble:
         is_untried = not _mask_renormalised(bank, rows).any()
         is_wanted = is_untried and _is_often_wrong(bank, rows, constants)
     is_shifted = not probe or _is_shifted(bank, probe, rows, constants)
-    ensemble = Ensemble(since=bank.changed_at)
+    ensemble = Ensemble.start(bank)
     if "centred" in passed:
         ensemble = candidates["centred"].ensemble
     elif "probe" in passed:
@@ -84,8 +84,8 @@ def _propose_renormalised(
     offset = None
     if probe and len(known := _keep_known(bank, probe, rows, logits)) >= _FEWEST_ROWS:
         offset = probe.predict(bank.generic_features[known]).mean(0)
-    ensemble = Ensemble(
-        since=bank.changed_at,
+    ensemble = replace(
+        Ensemble.start(bank),
         is_renormalised=True,
         scale=min(1.0, constants.largest_margin / measure_margin(logits)),
         has_probe=offset is not None,
@@ -109,8 +109,8 @@ def _propose_probes(
     probed = probe.predict(features)
     centred, centred_probe = frozen - frozen.mean(0), probed - probed.mean(0)
     margin_gain = math.log(measure_margin(centred_probe) / measure_margin(probed))
-    plain = Ensemble(
-        since=bank.changed_at,
+    plain = replace(
+        Ensemble.start(bank),
         scale=min(1.0, constants.largest_margin / measure_margin(frozen)),
         has_probe=True,
     )

@@ -15,9 +15,14 @@ from acclimate.bank import UNLABELLED, BankView
 from acclimate.bank.geometry import multiply
 from acclimate.bank.search import Search
 from acclimate.methods.consensus.constants import Constants
+from acclimate.methods.consensus.gates import find_log_odds
 from acclimate.options import FEWEST_TO_ADAPT
 
-_NEIGHBOURS = 8
+RAMP = (-1.5, 1.5)
+"""The log-odds over which trust and balance rise from 0 to 1."""
+NEIGHBOURS, _ROWS_A_NEIGHBOUR = 8, 12
+_MOST_PROOF = 4
+_MOST_FOR_A_GAP = 20
 _TAIL_ROWS = 256
 _FLATTEST_MARGIN = 0.5
 
@@ -65,40 +70,61 @@ def measure_window(
     if len(rows) < FEWEST_TO_ADAPT:
         return Statistics(margin=margin, bias=torch.zeros_like(logits[0]), scale=scale)
 
-    nearest = search(features, features, _NEIGHBOURS + 1)[1][:, 1:]
-    # Among few rows, the farther neighbours are of other classes whatever the stream is like.
-    close = min(_NEIGHBOURS, len(rows) // 12)
-    classes, size = logits.shape[1], math.log(len(rows) / 100)
-    spread, skew = _describe_cosines(features)
-    top_share = (float(logits.softmax(1).mean(0).max()) * classes - 1) / (classes - 1)
-    labelled_classes = len(set(bank.label[rows].tolist()) - {UNLABELLED})
-    log_odds = (
-        constants.trust_offset
-        + 4.2 * (skew - 0.7)
-        + 19 * (spread - 0.2)
-        + 5.1 * (_measure_coherence(logits, nearest[:, :close]) - 0.27)
-        - 9.7 * max(0, top_share - 0.3)
-        + 1.2 * size
-        - 4.3 / classes
-        + 0.5 * min(4, max(0, labelled_classes - 1))
-    )
-    if is_balanced:
-        log_odds = math.inf
-    trust = _ramp(log_odds, -1, 2)
-    # A few large clusters spread the cosines widely, and are no reason to expect every class.
-    every_class = log_odds - 2.6 + 1.4 * size - 21 * (spread - 0.2)
+    nearest = search(features, features, NEIGHBOURS + 1)[1][:, 1:]
+    close = _count_close(len(rows))
+    trust = balance = 1.0
+    if not is_balanced:
+        described = describe_window(logits, features, nearest)
+        labelled_classes = len(set(bank.label[rows].tolist()) - {UNLABELLED})
+        proof = constants.label_trust * min(_MOST_PROOF, max(0, labelled_classes - 1))
+        trust, balance = (
+            _ramp(find_log_odds(constants.gates[name], described) + proof, *RAMP)
+            for name in ("trust", "balance")
+        )
 
     confidence, guesses = (logits - logits.mean(0)).softmax(1).max(1)
     agrees = (guesses[nearest] == guesses[:, None]).float()
     return Statistics(
         trust=trust,
         support=_ramp(float(agrees[:, close // 2 : close].mean()), *constants.support_range),
-        tail=_ramp(_measure_tail(agrees[-_TAIL_ROWS:], confidence[-_TAIL_ROWS:]), 0.28, 0.58),
-        balance=constants.balance * (1 + math.tanh(every_class / 2)) / 2,
+        tail=_ramp(
+            _measure_tail(agrees[-_TAIL_ROWS:], confidence[-_TAIL_ROWS:]), *constants.tail_range
+        ),
+        balance=constants.balance * balance,
         margin=margin,
         bias=constants.bias_removal * trust * logits.mean(0),
         scale=scale,
     )
+
+
+def describe_window(logits: Tensor, features: Tensor, nearest: Tensor) -> dict[str, float]:
+    """What the gates `trust` and `balance` read. `nearest` lists each row's neighbours."""
+    classes, (spread, skew) = logits.shape[1], _describe_cosines(features)
+    top_share = (float(logits.softmax(1).mean(0).max()) * classes - 1) / (classes - 1)
+    return {
+        "cosine_spread": spread,
+        "cosine_skew": skew,
+        "coherence": _measure_coherence(logits, nearest[:, : _count_close(len(logits))]),
+        "top_share": top_share,
+        "top_share_squared": top_share**2,
+        "log_rows": math.log(len(logits)),
+        "chance": 1 / classes,
+        "eigengap": _measure_eigengap(features[-_TAIL_ROWS:], classes),
+    }
+
+
+def _count_close(rows: int) -> int:
+    """Among few rows, the farther neighbours are of other classes whatever the stream is like."""
+    return min(NEIGHBOURS, rows // _ROWS_A_NEIGHBOUR)
+
+
+def _measure_eigengap(features: Tensor, classes: int) -> float:
+    """C clusters span C - 1 directions, so the covariance's eigenvalues drop after that many."""
+    if classes > _MOST_FOR_A_GAP:
+        return 0.0
+    centred = features - features.mean(0)
+    values = torch.linalg.eigvalsh(multiply(centred, centred.T)).flip(0).clamp_min(1e-6)
+    return math.log(values[classes - 2] / values[classes - 1]) / classes
 
 
 def _describe_cosines(features: Tensor) -> tuple[float, float]:

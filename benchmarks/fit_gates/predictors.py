@@ -1,22 +1,16 @@
-"""Refits the gates of `consensus`, and writes them into the package.
+"""Fits the gates that admit a predictor to the ensemble.
 
 Each gate is a logistic regression that tells the moments of a stream at which its step would help
 from those at which it would harm. Its intercept is then lowered until nearly all the harmful ones
 are refused, each judged by a fit that has not seen its data set.
 """
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from importlib.resources import files
-from pathlib import Path
 
-import click
 import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
-from tqdm import tqdm
 
 from acclimate.bank import Bank
 from acclimate.methods.consensus.constants import Constants
@@ -25,14 +19,11 @@ from acclimate.methods.consensus.selection import list_candidates
 from acclimate.options import BANK_CAPACITY, GENERIC
 from acclimate.streams.renormalisation import Renormalisation
 from benchmarks import specialist_streams, streams
-from benchmarks.features import FeatureCache, assets_option, cache_option
+from benchmarks.features import FeatureCache
 from benchmarks.renormalising import find_renormaliser
-from benchmarks.results import start_workers
-from benchmarks.scoring import LEFT_OUT, score
+from benchmarks.scoring import score
 from benchmarks.streams import Case
 
-# The benchmarks use 0, 1 and 2.
-_SEEDS = (3, 4)
 _BATCH_SIZE, _LOOKS = 32, (32, 64, 96, 128, 192, 256, 384)
 _LONGEST = 448
 # In points of accuracy: less is noise, and more counts as no more.
@@ -60,7 +51,7 @@ def list_cases() -> list[Case]:
 
 
 @torch.no_grad()
-def _gather(features: FeatureCache, seed: int, number: int) -> list[Example]:
+def gather(features: FeatureCache, seed: int, number: int) -> list[Example]:
     case = list_cases()[number]
     images, truth, _ = case.build(features, [GENERIC], seed)
     renormaliser = find_renormaliser(features, case.model)
@@ -122,35 +113,11 @@ def _judge_harmful(examples: Sequence[Example]) -> Iterator[float]:
         yield from (find_log_odds(gate, each.statistics) for each in harmful)
 
 
-def fit_gates(examples: Sequence[Example]) -> dict[str, Gate]:
+def fit(examples: Sequence[Example]) -> dict[str, Gate]:
     gates: dict[str, Gate] = {}
     for name in sorted({each.gate for each in examples}):
         own = [each for each in examples if each.gate == name and abs(each.gain) > _LEAST_GAIN]
         gate = _regress(own)
         gate["intercept"] -= float(np.quantile(list(_judge_harmful(own)), _HARM_REFUSED))
-        gates[name] = {statistic: round(weight, 3) for statistic, weight in gate.items()}
+        gates[name] = gate
     return gates
-
-
-@click.command()
-@assets_option
-@cache_option
-def main(assets: Path, cache: Path) -> None:
-    features, numbers = FeatureCache(assets, cache, "auto"), range(len(list_cases()))
-    examples = []
-    with start_workers() as workers:
-        for seed in _SEEDS:
-            gathered = workers.map(partial(_gather, features, seed), numbers, chunksize=4)
-            examples += [each for some in tqdm(gathered, total=len(numbers)) for each in some]
-    text = json.dumps(fit_gates(examples), indent=2)
-    Path(str(files("acclimate.methods.consensus") / "gates.json")).write_text(text + "\n")
-    click.echo(text)
-    left_out = {
-        trade: fit_gates([each for each in examples if each.trade != trade])
-        for trade in {each.trade for each in examples}
-    }
-    (cache / LEFT_OUT).write_text(json.dumps(left_out))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,1 @@
+"""Refits the gates of `consensus`."""
