@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,6 @@ from torch import Tensor
 from acclimate.bank.suggestions import suggest_rows
 from acclimate.methods.consensus import Consensus
 from acclimate.methods.consensus.constants import Constants
-from acclimate.methods.consensus.gates import GATES
 from acclimate.options import GENERIC, METHODS
 from acclimate_service.cli.replay.feedback import Feedback, Labeller
 from acclimate_service.cli.replay.report import class_mean
@@ -37,6 +37,8 @@ class Setup:
     renormalise: bool = True
     left_out: bool = False
     """Whether the gates are those that were fitted without the stream's data set."""
+    constants: tuple[tuple[str, Any], ...] = ()
+    """Changes to those of `consensus`."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def play(features: FeatureCache, case: Case, setup: Setup, seed: int) -> Score:
     """Scores the class probabilities that each image got when it arrived."""
     images, truth, scored = case.build(features, setup.generics, seed)
     stream = new_stream(
-        _leave_out(features, case.sets[0].trade) if setup.left_out else setup.method,
+        _name_method(features, setup, case.sets[0].trade),
         case.bank_capacity,
         reference=case.encode_reference(features, setup.generics) if setup.reference else None,
         renormaliser=find_renormaliser(features, case.model)
@@ -74,10 +76,13 @@ def play(features: FeatureCache, case: Case, setup: Setup, seed: int) -> Score:
     return score(torch.cat(answers)[scored][last:], truth[scored][last:])
 
 
-def _leave_out(features: FeatureCache, trade: str) -> str:
-    gates = json.loads((features.folder / LEFT_OUT).read_bytes()).get(trade, GATES)
-    register_variant(METHODS, "left out", Consensus, constants=Constants(gates=gates))
-    return "left out"
+def _name_method(features: FeatureCache, setup: Setup, trade: str) -> str:
+    changes = dict(setup.constants)
+    if setup.left_out:
+        changes["gates"] = json.loads((features.folder / LEFT_OUT).read_bytes())[trade]
+    if changes:
+        register_variant(METHODS, "variant", Consensus, constants=Constants(**changes))
+    return "variant" if changes else setup.method
 
 
 def score(answers: Tensor, truth: Tensor) -> Score:

@@ -49,13 +49,8 @@ class Consensus(Method):
             logits = alone.lerp(logits, support).lerp(scores, share)
             logits *= 1 - share + share**3 * _calibrate(refit, classes=logits.shape[1])
         else:
-            logits, share = alone, torch.zeros_like(alone[:, :1])
-        if not labelled:
-            return logits.softmax(1)
-        # In a bank of a few rows, it is not yet known what counts as near.
-        settled = len(self.bank) / (len(self.bank) + 32)
-        logits += self.constants.lone_hint_weight * settled * (1 - share) * labelled.hint(rows)
-        return labelled.override(rows, logits.softmax(1))
+            logits = alone
+        return labelled.override(rows, logits.softmax(1)) if labelled else logits.softmax(1)
 
     def explain(self, rows: Tensor) -> Tensor:
         refit, features = self._refit_if_due(), self.bank.generic_features
@@ -129,7 +124,7 @@ class Consensus(Method):
         refit = Refit(bank.clock, bank.label_revision, centre, ensemble, statistics, labelled)
         if not statistics.fit_share:
             return refit
-        beliefs = Beliefs(features, self._evidence[rows], labelled.hint(rows) if labelled else 0.0)
+        beliefs = Beliefs(features, self._evidence[rows])
         fit, scores = Fit.train(beliefs, len(window), statistics.balance, constants)
         return replace(refit, fit=fit, runs=Runs.find(scores[-len(window) :].argmax(1)))
 
@@ -157,10 +152,7 @@ class Consensus(Method):
 
         logits = self._ask(group, refit.ensemble, refit.labelled)
         features = bank.generic_features[group]
-        hints = refit.labelled.hint(group) if refit.labelled else 0.0
-        scores, membership = fit.score(
-            Beliefs(features, statistics.weigh(logits), hints), is_new[group]
-        )
+        scores, membership = fit.score(Beliefs(features, statistics.weigh(logits)), is_new[group])
         # Only a source that is sure of an image, on a stream where it often is, has a say here.
         scores += constants.source_weight * statistics.margin * logits.softmax(1).square()
         if refit.runs:

@@ -13,7 +13,7 @@ class Constants:
     refit_every: int = 64
 
     gates: Mapping[str, Gate] = field(default_factory=lambda: GATES)
-    label_weight: float = 1.0
+    label_weight: float = 2.0
     """On a gate's log-odds, of each label that sides with its predictor or against it."""
     least_shift: float = 0.2
     """The distance from the reference, in units of its spread, that counts as a shift."""
@@ -53,11 +53,9 @@ class Constants:
     source_weight: float = 0.4
     run_weight: float = 6.0
 
-    feature_kernel: float = 2.0
+    feature_kernel: float = 1.0
     """In the regression on the labels' residuals, the weight of similar generic features."""
     answer_kernel: float = 0.5
     """And that of similar answers."""
-    hint_weight: float = 0.35
-    """Of nearby labels, in the beliefs that a fit starts from, for each nat of log C."""
-    lone_hint_weight: float = 3.0
-    """Of nearby labels, on an answer, as far as it does not come from a fit."""
+    residual_floor: float = 3e-4
+    """Added to a probability before it is corrected, so that labels do not lift a long tail."""

@@ -13,10 +13,7 @@ from acclimate.bank.geometry import affinity
 from acclimate.methods.consensus.constants import Constants
 from acclimate.methods.consensus.ensemble import Ensemble
 
-# Powers of the affinity: a hint covers a class's cluster, an override only close look-alikes.
-_HINT_POWER = 3
-_OVERRIDE_POWER = 5
-_FAINTEST_HINT = 0.08
+_REACH_POWER = 5
 # Of a class's probability. The regression can overshoot below zero.
 _LEAST_KEPT = 0.05
 
@@ -42,8 +39,9 @@ class LabelledRows:
         Where the ensemble has the labels right, nothing changes.
         """
         answers = logits.softmax(1)
-        corrected = answers + self._compare(rows, answers) @ self._residual_weights
-        return corrected.maximum(_LEAST_KEPT * answers).clamp_min_(1e-30).log_()
+        residuals = self._compare(rows, answers) @ self._residual_weights
+        ratio = 1 + residuals / (answers + self.constants.residual_floor)
+        return logits + ratio.clamp_min_(_LEAST_KEPT).log_()
 
     @cached_property
     def _answers(self) -> Tensor:
@@ -64,22 +62,14 @@ class LabelledRows:
         alike = constants.answer_kernel * answers @ self._answers.T
         return alike.addmm_(first, second.T, alpha=constants.feature_kernel)
 
-    def reach(self, rows: Tensor, power: int = _HINT_POWER) -> Tensor:
-        """[rows, labelled rows]"""
+    def reach(self, rows: Tensor) -> Tensor:
+        """[rows, labelled rows]: near 1 for a close look-alike, and near 0 for the rest."""
         features = self.bank.generic_features
-        return affinity(features[rows], features[self.rows], self.centre) ** power
-
-    def hint(self, rows: Tensor) -> Tensor:
-        """[rows, classes], in logits."""
-        return (self._tally(self.reach(rows)) / _FAINTEST_HINT).log1p()
+        return affinity(features[rows], features[self.rows], self.centre) ** _REACH_POWER
 
     def override(self, rows: Tensor, answers: Tensor) -> Tensor:
         """The nearer an image is to a labelled one, the more it takes that label, come what may."""
-        reach = self.reach(rows, _OVERRIDE_POWER)
-        answers = answers.lerp(normalize(self._tally(reach), p=1), reach.amax(1, keepdim=True))
+        reach = self.reach(rows)
+        votes = torch.zeros_like(answers).index_add_(1, self.bank.label[self.rows], reach)
+        answers = answers.lerp(normalize(votes, p=1), reach.amax(1, keepdim=True))
         return self.bank.apply_labels(rows, answers)
-
-    def _tally(self, weights: Tensor) -> Tensor:
-        """[rows, labelled rows] to [rows, classes]."""
-        totals = weights.new_zeros(len(weights), self.bank.logits.shape[1])
-        return totals.index_add_(1, self.bank.label[self.rows], weights)

@@ -1,6 +1,5 @@
 """Finds the classes' clusters: fit the rows' beliefs from generic features, sharpen, and repeat."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
@@ -19,9 +18,7 @@ class Beliefs:
 
     features: Tensor
     evidence: Tensor
-    """[rows, classes], log-probabilities from the source."""
-    hints: Tensor | float
-    """[rows, classes], from nearby labels; 0 with no feedback."""
+    """[rows, classes], log-probabilities from the ensemble."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +72,7 @@ def _iterate(
 ) -> tuple[Tensor, Tensor]:
     classes = rows.evidence.shape[1]
     floor = constants.floor + 1.15 / classes
-    logits = rows.evidence + (0.6 + constants.hint_weight * math.log(classes)) * rows.hints
+    logits = rows.evidence
     for number in range(constants.rounds):
         # The clamp keeps denormal numbers, which are very slow, out of the matrix products.
         fitted = (
