@@ -30,7 +30,7 @@ FIELDS = {
         repeated_share""",
     "StreamInfo": """name method bank_size bank_capacity labels images changed learner guard
         step_images learning_rate steps rollbacks learner_in_use shadow own_shadow signals
-        measured_accuracy overrides""",
+        measured_accuracy overrides predictors""",
     "ModelInfo": """model generic method learner device precision engines labels aliases weights
         preprocessing assumed_preprocessing outputs shadow_engine bit_depth bands reference""",
 }
@@ -63,7 +63,7 @@ def test_the_keywords_and_the_fields_of_replies_are_these():
     assert " ".join(inspect.signature(acclimate.Adapter).parameters) == (
         "model checkpoint checkpoint_key labels preprocessing outputs bit_depth bands generic "
         "reference device precision decode_memory method learner guard step_images learning_rate "
-        "bank_capacity max_streams stream_memory search shadow thumbnails"
+        "bank_capacity max_streams stream_memory search renormalise shadow thumbnails"
     )
     settings = [field.name for field in dataclasses.fields(acclimate.options.StreamSettings)]
     assert list(acclimate.options.Overrides.__annotations__) == [*settings, "shadow"]

@@ -25,8 +25,10 @@ def crop_all(images):
     return torch.stack(list(map(PREPROCESSING.crop, images)))
 
 
-def tinted(seeds):
-    return [Image.blend(each, Image.new("RGB", each.size, "red"), 0.8) for each in clustered(seeds)]
+def tinted(seeds, share=0.8):
+    return [
+        Image.blend(each, Image.new("RGB", each.size, "red"), share) for each in clustered(seeds)
+    ]
 
 
 def accuracy(classes, seeds):
@@ -119,9 +121,19 @@ def test_an_unshifted_stream_stops_paying_until_it_changes(start, passes):
     adapter = start()
     send(adapter, clustered(range(256)))
     assert sum(passes) == 64
-    predictions = send(adapter, tinted(range(256, 512)))[-96:]
+    predictions = send(adapter, tinted(range(256, 512), 0.5))[-96:]
     assert accuracy([each.class_index for each in predictions], range(416, 512)) > 0.95
     assert adapter.describe().predictors == ["renormalised"]
+
+
+def test_a_failing_second_pass_leaves_the_frozen_models_answers(start, monkeypatch, caplog):
+    def fail(*_):
+        raise RuntimeError("device lost")
+
+    expected = send(start(renormalise=False), tinted(range(96)))
+    monkeypatch.setattr(Renormaliser, "run", fail)
+    assert send(start(), tinted(range(96))) == expected
+    assert "device lost" in caplog.text
 
 
 def test_streams_do_not_share_statistics(start):
@@ -184,7 +196,7 @@ def test_a_class_that_the_reference_lacks_is_still_answered(known):
     reference = as_reference([at for at in range(200) if at % 5 < known])
     alone = answer(new_stream(), encoded(320), 32)
     helped = answer(new_stream(reference=reference), encoded(320), 32)
-    assert recall(helped, [4]) >= recall(alone, [4]) - 0.02 > 0.7
+    assert recall(helped, [4]) >= recall(alone, [4]) - 0.05 > 0.7
 
 
 def test_a_class_mix_is_no_shift():

@@ -8,6 +8,7 @@ from acclimate.options import MODEL
 from acclimate_service.cli.replay.feedback import Feedback
 from benchmarks.features import FeatureCache
 from benchmarks.scoring import Setup, play
+from benchmarks.specialist_streams import BLOOD
 from benchmarks.streams import CARTOON, FLICKR, MOBILENET, Case, in_turn, mostly, shuffled
 
 DEFAULT = Setup("consensus")
@@ -56,6 +57,16 @@ def test_no_harm_where_one_class_dominates(measure, model, share):
 def test_no_harm_where_classes_seldom_repeat(measure, model):
     source, adapted = measure(model, FLICKR)
     assert adapted.class_mean >= source.class_mean - 1
+
+
+@pytest.mark.parametrize("reference", [False, True])
+def test_blood_cells_under_a_colour_cast(measure, reference):
+    cast, setup = replace(BLOOD, corruption="cast"), replace(DEFAULT, reference=reference)
+    source, adapted = measure("blood-resnet", cast, setup=setup)
+    assert adapted.class_mean > max(88, source.class_mean)
+    for rank in range(4):
+        source, adapted = measure("blood-resnet", cast, mostly([rank]), setup)
+        assert adapted.plain >= source.plain - 1
 
 
 def test_robust_knn_matches_its_reference_figure(measure):

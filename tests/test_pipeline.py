@@ -54,7 +54,11 @@ class Fragile(nn.Module):
 @pytest.fixture
 def pipeline(tiny):
     adapter = acclimate.Adapter(
-        Fragile(), preprocessing="imagenet", generic=tiny["generic"], precision="fp32"
+        Fragile(),
+        preprocessing="imagenet",
+        generic=tiny["generic"],
+        precision="fp32",
+        renormalise=False,
     )
     with contextlib.closing(Pipeline(adapter.manager, Settings(max_queue=8))) as built:
         built.adapter = adapter

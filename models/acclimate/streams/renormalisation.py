@@ -1,5 +1,6 @@
 """When a stream's images also go through the renormalised model, and with what statistics."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,9 @@ from torch import Tensor
 
 from acclimate.bank import Bank, State
 from acclimate.engines.renormaliser import LARGEST_PASS, Renormaliser
+from acclimate.errors import first_line
+
+logger = logging.getLogger(__name__)
 
 # Counts of images. A trial runs whatever the method says; a pause ends in another.
 _TRIAL, _PAUSE = 64, 2048
@@ -66,8 +70,10 @@ class Renormalisation:
         weight = 1 - (self._count / count) ** 2
         try:
             logits, moments = self._renormaliser.run(crops, counted, self._moments, weight)
-        except (torch.OutOfMemoryError, MemoryError):
-            # The frozen model's outputs serve for these rows.
+        except (RuntimeError, MemoryError) as error:
+            logger.warning(
+                "The renormalised model failed (%s): using the frozen one.", first_line(error)
+            )
             return
         if moments.isfinite().all():
             self._moments, self._count = moments, count

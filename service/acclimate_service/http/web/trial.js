@@ -73,7 +73,7 @@ function showTotals() {
   const done = items.filter((item) => item.prediction || item.problem).length;
   Object.assign(byId("progress"), { value: done, max: items.length, hidden: done === items.length });
   byId("trial-hint").textContent = items.length < FEWEST_TO_ADAPT
-    ? `A stream keeps the model's own answers until it has seen ${FEWEST_TO_ADAPT} different images. Add more.`
+    ? `A stream may keep the model's own answers until it has seen ${FEWEST_TO_ADAPT} different images. Add more.`
     : "Each card has the source's answer, the adapted one, and the neighbours that decided it. "
       + "Earlier versions of an image count as neighbours, which makes recovery easier than with new images.";
 }
