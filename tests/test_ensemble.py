@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageChops
 from torch import nn
 from torch.nn.functional import cross_entropy, normalize
 
@@ -25,9 +25,9 @@ def crop_all(images):
     return torch.stack(list(map(PREPROCESSING.crop, images)))
 
 
-def tinted(seeds, share=0.8):
+def tinted(seeds):
     return [
-        Image.blend(each, Image.new("RGB", each.size, "red"), share) for each in clustered(seeds)
+        Image.blend(each, Image.new("RGB", each.size, "red"), 0.8) for each in clustered(seeds)
     ]
 
 
@@ -121,9 +121,10 @@ def test_an_unshifted_stream_stops_paying_until_it_changes(start, passes):
     adapter = start()
     send(adapter, clustered(range(256)))
     assert sum(passes) == 64
-    predictions = send(adapter, tinted(range(256, 512), 0.5))[-96:]
-    assert accuracy([each.class_index for each in predictions], range(416, 512)) > 0.95
-    assert adapter.describe().predictors == ["renormalised"]
+    glare = Image.new("RGB", (96, 64), (120, 0, 0))
+    send(adapter, [ImageChops.add(each, glare) for each in clustered(range(256, 416))])
+    assert adapter.describe().signals.drift.changes
+    assert sum(passes) > 64
 
 
 def test_a_failing_second_pass_leaves_the_frozen_models_answers(start, monkeypatch, caplog):

@@ -53,9 +53,11 @@ def choose_ensemble(bank: BankView, constants: Constants) -> Ensemble:
     elif "probe" in passed:
         ensemble = candidates["probe"].ensemble
     elif "probe" in candidates and not is_shifted:
-        logits = candidates["probe"].ensemble.predict(bank, rows)
+        # In its own domain, the model keeps its full say.
+        joined = replace(candidates["probe"].ensemble, scale=1.0)
+        logits = joined.predict(bank, rows)
         if probe and measures.measure_evenness(logits[:, probe.classes]) > constants.even_mix:
-            ensemble = candidates["probe"].ensemble
+            ensemble = joined
     # The evidence that all classes are there serves both kinds of normalisation.
     if "renormalised" in candidates and ("renormalised" in passed or ensemble.is_balanced):
         ensemble, is_wanted = candidates["renormalised"].ensemble, True
