@@ -14,6 +14,7 @@ from acclimate.engines.renormaliser import Renormaliser
 from acclimate.imaging.preprocessing import Preprocessing
 from acclimate.methods.consensus.probe import Probe
 from acclimate.streams.journal import Journal
+from acclimate.types import StreamKey
 from benchmarks.harness import load_model
 from tests.helpers import CLASSES, DEVICES, answer, encoded, new_stream
 from tests.toy import clustered
@@ -127,10 +128,55 @@ def test_an_unshifted_stream_stops_paying_until_it_changes(start, passes):
     assert sum(passes) > 64
 
 
-def test_a_failing_second_pass_leaves_the_frozen_models_answers(start, monkeypatch, caplog):
-    def fail(*_):
-        raise RuntimeError("device lost")
+def test_a_trial_late_in_a_stream_is_judged(start):
+    adapter = start()
+    send(adapter, tinted(range(640)))
+    with adapter.manager.pool.use(StreamKey("", "default")) as stream:
+        stream.bank.changed_at = stream.bank.clock
+    seeds = range(700, 892)
+    predictions = send(adapter, tinted(seeds), 8)[96:]
+    assert "renormalised" in adapter.describe().predictors
+    assert accuracy([each.class_index for each in predictions], seeds[96:]) > 0.95
 
+
+def test_a_frozen_camera_neither_pays_for_the_trial_nor_uses_it_up(start, passes):
+    adapter, (still,) = start(), tinted([0])
+    send(adapter, tinted(range(8)))
+    frames = [still.copy() for _ in range(96)]
+    for at, frame in enumerate(frames):
+        frame.putpixel((at, 0), (0, 0, 0))
+    send(adapter, frames)
+    assert sum(passes) == 8
+    send(adapter, tinted(range(8, 104)))
+    assert adapter.describe().predictors == ["renormalised"]
+
+
+@pytest.mark.parametrize("gap", ["another method", "a failure"])
+def test_it_goes_on_after_a_gap(start, monkeypatch, gap):
+    adapter, seeds = start(), range(192, 256)
+    send(adapter, tinted(range(128)))
+    with monkeypatch.context() as patch:
+        patch.setattr(Renormaliser, "run", fail)
+        adapter.configure(method="source" if gap == "another method" else None)
+        send(adapter, tinted(range(128, 192)))
+        adapter.configure(method="consensus")
+    assert accuracy([each.class_index for each in send(adapter, tinted(seeds))], seeds) > 0.95
+
+
+def test_a_layer_may_hold_several_rows_for_each_image():
+    layers = [nn.Flatten(0, 1), nn.Flatten(), nn.BatchNorm1d(64), nn.Unflatten(0, (-1, 3))]
+    module = nn.Sequential(*layers, nn.Flatten(), nn.Linear(192, 3)).eval()
+    source, crops = load_model(module, preprocessing=PREPROCESSING), crop_all(tinted(range(5)))
+    run = Renormaliser(source, torch.device("cpu"), bf16=False).run
+    masked = run(crops, torch.arange(5) < 4, None, 1.0)[1]
+    torch.testing.assert_close(masked, run(crops[:4], torch.arange(4) < 4, None, 1.0)[1])
+
+
+def fail(*_):
+    raise RuntimeError("device lost")
+
+
+def test_a_failing_second_pass_leaves_the_frozen_models_answers(start, monkeypatch, caplog):
     expected = send(start(renormalise=False), tinted(range(96)))
     monkeypatch.setattr(Renormaliser, "run", fail)
     assert send(start(), tinted(range(96))) == expected
@@ -218,6 +264,15 @@ def test_a_stored_stream_opens_with_another_reference(known):
     classes = answer(reopened, confused().select(range(300, 320))).argmax(1)
     assert ("reference" in reopened.describe().predictors) == bool(known)
     assert (classes[::5] == 0).all() == bool(known)
+
+
+def test_a_stored_stream_opens_with_the_same_reference_labelled_otherwise():
+    reference = as_reference(list(range(200)))
+    stream = new_stream(reference=reference)
+    answer(stream, confused().select(range(300)), 32)
+    reopened = new_stream(reference=replace(reference, label=reference.label.clamp_max(3)))
+    reopened.load_state_dict(stream.state_dict())
+    assert (answer(reopened, confused().select(range(300, 320))).argmax(1)[::5] == 0).all()
 
 
 def test_labels_that_the_ensemble_has_right_change_nothing():

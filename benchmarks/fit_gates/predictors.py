@@ -62,14 +62,11 @@ def gather(features: FeatureCache, seed: int, number: int) -> list[Example]:
     for positions in torch.arange(min(len(images), _LONGEST)).split(_BATCH_SIZE):
         batch, clock = images.select(positions.tolist()), alone.clock
         rows, _ = alone.add(batch), helped.add(batch)
-        renormalisation.observe(rows, batch.crops, clock, wanted=True)
+        renormalisation.observe(rows, batch.crops, clock, wanted=True, in_use=True)
         if alone.clock in _LOOKS:
-            found = list_candidates(alone, Constants()), list_candidates(helped, Constants())
-            looks += [
-                (b, clock, *item)
-                for b, each in zip((alone, helped), found, strict=True)
-                for item in each.items()
-            ]
+            for bank in (alone, helped):
+                found = list_candidates(bank, Constants())
+                looks += [(bank, clock, gate, candidate) for gate, candidate in found.items()]
     examples = []
     for bank, start, gate, candidate in looks:
         # Class after class, what comes next is soon of another class.

@@ -102,6 +102,9 @@ class Bank:
         """A mask of the rows that have arrived since then, and are no near-duplicates."""
         return (self.arrival >= clock) & ~self.is_near_duplicate
 
+    def has_renormalised(self, rows: Tensor) -> Tensor:
+        return ~self.renormalised_logits[rows, 0].isnan() if self.is_renormalised else rows < 0
+
     def newest(self, count: int) -> Tensor:
         """Up to `count` rows that are no near-duplicates, in order of arrival."""
         rows = (~self.is_near_duplicate).nonzero().flatten()

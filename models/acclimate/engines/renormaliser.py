@@ -56,7 +56,10 @@ class Renormaliser:
     def _join_batch(self, layer: nn.Module, inputs: tuple[Tensor]) -> None:
         if not (weight := self._weight):
             return
-        values = inputs[0] if self._counted is None else inputs[0][self._counted]
+        values, counted = inputs[0], self._counted
+        # Some models fold each image's tokens or windows into the batch.
+        if counted is not None and len(values) % len(counted) == 0:
+            values = values[counted.repeat_interleave(len(values) // len(counted))]
         mean, variance = (
             each.float() for each in torch.batch_norm_update_stats(values, None, None, 0.0)
         )

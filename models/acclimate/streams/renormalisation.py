@@ -13,7 +13,7 @@ from acclimate.errors import first_line
 
 logger = logging.getLogger(__name__)
 
-# Counts of images. A trial runs whatever the method says; a pause ends in another.
+# Counts of distinct images. A trial runs whatever the method says; a pause ends in another.
 _TRIAL, _PAUSE = 64, 2048
 # With fewer, the statistics are too rough for the outputs to mean anything.
 _FEWEST = 8
@@ -25,44 +25,41 @@ class Renormalisation:
     def __init__(self, bank: Bank, renormaliser: Renormaliser) -> None:
         self._bank, self._renormaliser = bank, renormaliser
         self._moments: Tensor | None = None
-        """None during a pause."""
         self._count = 0
         """The images behind the moments."""
-        self._started = -_PAUSE
-        """The bank's clock when the last trial began."""
+        self._started = self._last_run = 0
+        """The bank's clock when the last trial began, and at the last pass."""
 
-    def observe(self, rows: Tensor, crops: Sequence[Tensor], clock: int, *, wanted: bool) -> None:
-        """Notes the outputs for the rows that have arrived since `clock`, unless it is paused."""
+    def observe(
+        self, rows: Tensor, crops: Sequence[Tensor], clock: int, *, wanted: bool, in_use: bool
+    ) -> None:
+        """Notes the outputs for a batch, unless it is paused. `clock` is from before the batch."""
         bank = self._bank
-        is_paused = self._moments is None
-        is_due = wanted or clock >= self._started + _PAUSE
-        if self._started < bank.changed_at or (is_paused and is_due):
-            self._moments, self._count, self._started = None, 0, clock
-        if not wanted and clock >= self._started + _TRIAL:
-            self._moments = None
+        is_fresh = bank.is_fresh_since(clock)
+        if self._started < bank.changed_at or clock >= self._last_run + _PAUSE:
+            self._moments, self._count, self._started, self._last_run = None, 0, clock, clock
+        if not wanted and self._count >= _TRIAL:
             return
-        is_new = (bank.arrival[rows] >= clock).tolist()
+        # A repeat or a near-duplicate is no evidence, so it is run only for its answer.
+        is_due = (~bank.has_renormalised(rows) if in_use else is_fresh[rows]).tolist()
         # By row, since a batch can hold one image twice.
-        new = {row: at for at, row in enumerate(rows.tolist()) if is_new[at]}
-        positions = list(new.values())
+        positions = list({row: at for at, row in enumerate(rows.tolist()) if is_due[at]}.values())
         for start in range(0, len(positions), LARGEST_PASS):
             part = positions[start : start + LARGEST_PASS]
-            self._run(rows[part], torch.stack([crops[at] for at in part]))
+            self._run(rows[part], torch.stack([crops[at] for at in part]), is_fresh[rows[part]])
 
     def count_bytes(self) -> int:
         return 0 if self._moments is None else self._moments.nbytes
 
     def state_dict(self) -> State:
-        if self._moments is None:
-            return {"count": 0, "started": self._started}, {}
-        return {"count": self._count, "started": self._started}, {"moments": self._moments}
+        notes = {"count": self._count, "started": self._started, "last_run": self._last_run}
+        return notes, {} if self._moments is None else {"moments": self._moments}
 
     def load_state_dict(self, notes: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self._count, self._started = notes["count"], notes["started"]
-        self._moments = tensors.get("moments")
+        self._last_run, self._moments = notes["last_run"], tensors.get("moments")
 
-    def _run(self, rows: Tensor, crops: Tensor) -> None:
-        counted = ~self._bank.is_near_duplicate[rows]
+    def _run(self, rows: Tensor, crops: Tensor, counted: Tensor) -> None:
         count = self._count + (int(counted.sum()) if self._count < _MOST else 0)
         if not count:
             return
@@ -76,6 +73,6 @@ class Renormalisation:
             )
             return
         if moments.isfinite().all():
-            self._moments, self._count = moments, count
+            self._moments, self._count, self._last_run = moments, count, self._bank.clock
             if count >= _FEWEST:
                 self._bank.note_renormalised(rows, logits)

@@ -212,8 +212,13 @@ class Stream:
         if self.renormalisation:
             used = map(self.find_method, self._list_used_methods())
             if readers := [each for each in used if each.reads_renormalised]:
-                wanted = any(each.wants_renormalised for each in readers)
-                self.renormalisation.observe(rows, batch.crops, clock, wanted=wanted)
+                self.renormalisation.observe(
+                    rows,
+                    batch.crops,
+                    clock,
+                    wanted=any(each.wants_renormalised for each in readers),
+                    in_use=any("renormalised" in each.list_predictors() for each in readers),
+                )
         answers = method.predict(rows)
         # The frozen model's, so that a learner has no say in which rows the bank keeps.
         self.bank.note_answers(rows, answers)

@@ -24,6 +24,8 @@ from acclimate.methods.consensus.selection import choose_ensemble
 from acclimate.methods.consensus.self_training import Beliefs, Fit
 from acclimate.methods.consensus.statistics import Statistics, measure_window
 
+_FEWEST_AFTER_A_CHANGE = 16
+
 
 class Consensus(Method):
     constants = Constants()
@@ -67,7 +69,7 @@ class Consensus(Method):
 
     @property
     def wants_renormalised(self) -> bool:
-        return bool(self._refit and self._refit.ensemble.wants_renormalised)
+        return not self._refit or self._refit.ensemble.wants_renormalised
 
     def list_predictors(self) -> list[str]:
         ensemble = self._refit.ensemble if self._refit else Ensemble()
@@ -97,7 +99,10 @@ class Consensus(Method):
         refit, bank = self._refit, self.bank
         if refit and refit.ensemble.suits(bank) and refit.label_revision == bank.label_revision:
             waiting = int(bank.is_fresh_since(refit.clock).sum())
-            if waiting < min(self.constants.refit_every, int((~bank.is_near_duplicate).sum()) / 8):
+            # More often while the bank is small, or the stream has just changed.
+            young = int(bank.is_fresh_since(bank.changed_at).sum()) / 8
+            least = _FEWEST_AFTER_A_CHANGE if bank.changed_at else 0
+            if waiting < min(self.constants.refit_every, max(least, young)):
                 return refit
         self._refit = self._fit_bank()
         return self._refit
@@ -117,6 +122,8 @@ class Consensus(Method):
         window = rows[-min(constants.window, limit_recent(bank.capacity)) :]
         if ensemble.is_balanced:
             window = window[bank.arrival[window] >= ensemble.since]
+        if ensemble.is_renormalised:
+            window = window[bank.has_renormalised(window)]
         statistics = measure_window(
             bank, window, logits[window], self.search, constants, is_balanced=ensemble.is_balanced
         )

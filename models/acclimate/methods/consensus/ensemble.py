@@ -16,7 +16,7 @@ class Ensemble:
 
     since: int = 0
     """The bank's clock. Earlier rows are of another domain, and keep the frozen model's logits."""
-    reference_variance: float = 0.0
+    probe_checksum: float = 0.0
     """Tells references apart: a stored stream may be opened with another one, or with none."""
     is_renormalised: bool = False
     """Whether the renormalised model stands in for the frozen one."""
@@ -33,11 +33,11 @@ class Ensemble:
     @classmethod
     def start(cls, bank: BankView) -> Self:
         probe = Probe.find(bank.reference)
-        return cls(since=bank.changed_at, reference_variance=probe.variance if probe else 0.0)
+        return cls(since=bank.changed_at, probe_checksum=probe.checksum if probe else 0.0)
 
     def suits(self, bank: BankView) -> bool:
         now = self.start(bank)
-        return (self.since, self.reference_variance) == (now.since, now.reference_variance)
+        return (self.since, self.probe_checksum) == (now.since, now.probe_checksum)
 
     def predict(self, bank: BankView, rows: Tensor) -> Tensor:
         frozen = bank.logits[rows]

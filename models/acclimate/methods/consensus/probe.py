@@ -1,6 +1,7 @@
 """A linear probe: ridge regression from the reference's generic features to its labels."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 from weakref import WeakKeyDictionary
 
@@ -42,6 +43,11 @@ class Probe:
         if reference and reference not in _fitted and len(reference.label.unique()) > 1:
             _fitted[reference] = cls._fit(reference)
         return _fitted.get(reference) if reference else None
+
+    @cached_property
+    def checksum(self) -> float:
+        """Differs with the reference's images, and with their labels."""
+        return float(self.weights.abs().sum(0) @ (1.0 + self.classes))
 
     def predict(self, features: Tensor) -> Tensor:
         return (features - self.centre) @ self.weights

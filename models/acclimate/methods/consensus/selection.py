@@ -18,7 +18,9 @@ from acclimate.methods.consensus.gates import find_log_odds
 from acclimate.methods.consensus.measures import measure_margin
 from acclimate.methods.consensus.probe import Probe
 
-_WINDOW, _FEWEST_ROWS = 256, 24
+_WINDOW = 256
+# The gates were fitted on 32 images and more, of which a few can be near-duplicates.
+_FEWEST_ROWS = 30
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,10 @@ def choose_ensemble(bank: BankView, constants: Constants) -> Ensemble:
     if len(rows) < _FEWEST_ROWS:
         return Ensemble.start(bank)
     candidates = list_candidates(bank, constants)
+    wins = {name: _count_wins(bank, each) for name, each in candidates.items()}
     log_odds = {
         name: find_log_odds(constants.gates[name], each.statistics)
-        + constants.label_weight * _count_wins(bank, each)
+        + constants.label_weight * wins[name]
         for name, each in candidates.items()
     }
     passed = {name for name, value in log_odds.items() if value > 0}
@@ -44,7 +47,7 @@ def choose_ensemble(bank: BankView, constants: Constants) -> Ensemble:
         doubt = constants.patience / math.sqrt(bank.clock - bank.changed_at)
         is_wanted = log_odds["renormalised"] > -doubt
     else:
-        is_untried = not _mask_renormalised(bank, rows).any()
+        is_untried = int(bank.has_renormalised(rows).sum()) < _FEWEST_ROWS
         is_wanted = is_untried and _is_often_wrong(bank, rows, constants)
     is_shifted = not probe or _is_shifted(bank, probe, rows, constants)
     ensemble = Ensemble.start(bank)
@@ -59,7 +62,8 @@ def choose_ensemble(bank: BankView, constants: Constants) -> Ensemble:
         if probe and measures.measure_evenness(logits[:, probe.classes]) > constants.even_mix:
             ensemble = joined
     # The evidence that all classes are there serves both kinds of normalisation.
-    if "renormalised" in candidates and ("renormalised" in passed or ensemble.is_balanced):
+    is_implied = ensemble.is_balanced and wins.get("renormalised", -math.inf) >= wins["centred"]
+    if "renormalised" in passed or is_implied:
         ensemble, is_wanted = candidates["renormalised"].ensemble, True
     return replace(ensemble, wants_renormalised=is_wanted and is_shifted)
 
@@ -71,8 +75,8 @@ def list_candidates(bank: BankView, constants: Constants) -> dict[str, Candidate
     is_shifted = not probe or _is_shifted(bank, probe, rows, constants)
     if probe and len(known := _keep_known(bank, probe, rows)) >= _FEWEST_ROWS:
         found |= _propose_probes(bank, probe, known, constants, is_shifted=is_shifted)
-    has_outputs = _mask_renormalised(bank, rows)
-    if is_shifted and has_outputs.sum() >= _FEWEST_ROWS and has_outputs[-1]:
+    has_outputs = bank.has_renormalised(rows)
+    if is_shifted and has_outputs.sum() >= _FEWEST_ROWS:
         found |= _propose_renormalised(bank, probe, rows[has_outputs], constants)
     return found
 
@@ -140,10 +144,6 @@ def _propose_probes(
 def _list_window(bank: BankView) -> Tensor:
     rows = bank.newest(_WINDOW)
     return rows[bank.arrival[rows] >= bank.changed_at]
-
-
-def _mask_renormalised(bank: BankView, rows: Tensor) -> Tensor:
-    return ~bank.renormalised_logits[rows, 0].isnan() if bank.is_renormalised else rows < 0
 
 
 def _keep_known(bank: BankView, probe: Probe, rows: Tensor, logits: Tensor | None = None) -> Tensor:
