@@ -1,8 +1,7 @@
 """`consensus` with one part switched off, registered as methods for the benchmark alone."""
 
 from acclimate.methods.consensus import Consensus
-from acclimate.methods.consensus.constants import Constants
-from acclimate.methods.consensus.gates import GATES
+from acclimate.methods.consensus.constants import GATES, Constants
 from acclimate.options import METHODS
 from benchmarks.variants import register_variant
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import click
 from matplotlib.figure import Figure
 
-from acclimate.options import GENERIC, MODEL
 from acclimate_service.cli.replay.feedback import Feedback
 from benchmarks import streams
 from benchmarks.ablations import ABLATIONS
@@ -18,15 +17,8 @@ from benchmarks.scoring import Setup
 from benchmarks.tables import format_table
 
 _ONE_SEED_NOTE = "One seed."
-_DINOV2_B = "vit_base_patch14_dinov2.lvd142m"
 ONE_SEED = replace(DEFAULT, seeds=1)
 METHODS = {name: Setup(name) for name in ("source", "knn", "robust-knn", "lame", "consensus")}
-EXTRACTORS = {
-    "DINOv2-S": ONE_SEED,
-    "DINOv2-B": replace(ONE_SEED, generics=(_DINOV2_B,)),
-    "ResNet-50": replace(ONE_SEED, generics=(MODEL,)),
-    "S + B": replace(ONE_SEED, generics=(GENERIC, _DINOV2_B)),
-}
 BATCH_SIZES = {"batch 32": ONE_SEED, "batch 1": replace(ONE_SEED, batch_size=1)}
 FEEDBACK = {
     "no labels": DEFAULT,
@@ -61,10 +53,6 @@ def _write_sections(results: Results) -> Iterator[str]:
         [
             *((name, setup, both) for name, setup in METHODS.items() if setup != SOURCE),
             ("consensus, set aside", DEFAULT, held_out),
-            *(
-                (f"consensus, {n}, one seed", EXTRACTORS[n], both)
-                for n in ("DINOv2-B", "ResNet-50")
-            ),
         ],
     )
     yield "## Feedback"
@@ -76,9 +64,6 @@ def _write_sections(results: Results) -> Iterator[str]:
     yield compare(results, {"source": SOURCE, "consensus": DEFAULT}, main, "calibration_error")
     yield "## Expected calibration error, set aside"
     yield compare(results, {"source": SOURCE, "consensus": DEFAULT}, held_out, "calibration_error")
-    yield "## Generic extractors"
-    yield _ONE_SEED_NOTE
-    yield compare(results, EXTRACTORS, main)
     yield "## Memory: the last 500 of ten banks' worth of blurred images"
     yield compare(results, {"source": SOURCE, "consensus": DEFAULT}, memory)
     yield "## Ablation"

@@ -42,6 +42,7 @@ def new_stream(
     create_learner: CreateLearner | None = None,
     reference: Reference | None = None,
     renormaliser: Renormaliser | None = None,
+    class_names: Sequence[str] = (),
     **settings: Any,
 ) -> Stream:
     """One that takes features, with no models behind it."""
@@ -49,6 +50,7 @@ def new_stream(
     config = StreamConfig(
         defaults,
         capacity,
+        class_names=class_names,
         create_learner=create_learner,
         reference=reference,
         renormaliser=renormaliser,

@@ -12,6 +12,7 @@ from acclimate.bank.suggestions import suggest_rows
 from acclimate.methods.consensus import Consensus
 from acclimate.methods.consensus.constants import Constants
 from acclimate.options import GENERIC, METHODS
+from acclimate_service.cli.replay.details import measure_calibration
 from acclimate_service.cli.replay.feedback import Feedback, Labeller
 from acclimate_service.cli.replay.report import class_mean
 from benchmarks.features import FeatureCache
@@ -21,7 +22,6 @@ from benchmarks.streams import Case
 from benchmarks.variants import register_variant
 
 LEFT_OUT = "gates-left-out.json"
-_CALIBRATION_BINS = 15
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Setup:
     """Or else, the images that the stream suggests."""
     generics: tuple[str, ...] = (GENERIC,)
     reference: bool = False
+    knows: tuple[str, ...] = ()
+    """Which of `classes` and `priors` the stream is told."""
     renormalise: bool = True
     left_out: bool = False
     """Whether the gates are those that were fitted without the stream's data set."""
@@ -59,7 +61,14 @@ def play(features: FeatureCache, case: Case, setup: Setup, seed: int) -> Score:
         renormaliser=find_renormaliser(features, case.model)
         if setup.renormalise and images.crops
         else None,
+        class_names=list(map(str, range(images.logits.shape[1]))),
     )
+    present, sizes = truth.unique(return_counts=True)
+    known = {
+        "classes": present.tolist(),
+        "priors": dict(zip(present.tolist(), sizes.tolist(), strict=True)),
+    }
+    stream.configure({name: known[name] for name in {*setup.knows, "classes"} if setup.knows})
     labeller = Labeller(setup.feedback, classes=images.logits.shape[1], seed=seed)
     answers, rng = [], random.Random(seed)
     for positions in torch.arange(len(images)).split(setup.batch_size):
@@ -88,12 +97,10 @@ def _name_method(features: FeatureCache, setup: Setup, trade: str) -> str:
 def score(answers: Tensor, truth: Tensor) -> Score:
     confidence, classes = answers.max(1)
     correct = (classes == truth).float()
-    bins = (confidence * _CALIBRATION_BINS).long().clamp_max(_CALIBRATION_BINS - 1)
-    error = bins.bincount(confidence - correct).abs().sum() / len(truth)
     present, sizes = truth.unique(return_counts=True)
     return Score(
         class_mean(correct.numpy(), truth.numpy()),
         100 * float(correct.mean()),
-        float(error),
+        measure_calibration(confidence.numpy(), correct.numpy()).error / 100,
         100 * float(correct[truth == present[sizes.argmin()]].mean()),
     )

@@ -1,13 +1,10 @@
-"""Measures the signals that need no labels, and prints the tables of docs/signals.md."""
+"""Measures drift, and prints its tables of docs/signals.md."""
 
 import random
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-from itertools import pairwise, product
-from multiprocessing import get_context
+from itertools import compress, pairwise, product
 from pathlib import Path
 
 import click
@@ -15,9 +12,8 @@ import numpy as np
 import torch
 
 from acclimate.engines.encoder import Encoded
-from acclimate.options import BANK_CAPACITY, GENERIC, MODEL
-from acclimate.signals.recent_answers import WINDOW
-from acclimate.streams.stream import Stream
+from acclimate.options import GENERIC, MODEL
+from benchmarks import specialist_streams as specialist
 from benchmarks import streams
 from benchmarks.features import FeatureCache, assets_option, cache_option
 from benchmarks.harness import new_stream
@@ -28,42 +24,11 @@ _SEEDS = 3
 _STEADY_SEEDS = 10
 
 
-def play(images: Encoded, method: str, batch_size: int = 32) -> Iterator[tuple[Stream, list[int]]]:
-    """After each batch: the stream, and every adapted answer so far."""
-    stream = new_stream(method, BANK_CAPACITY)
-    answers: list[int] = []
-    for positions in torch.arange(len(images)).split(batch_size):
-        answers += stream.answer(images.select(positions.tolist())).probabilities.argmax(1).tolist()
-        yield stream, answers
-
-
 def find_change_points(images: Encoded) -> list[int]:
-    *_, (stream, _) = play(images, "source")
+    stream = new_stream("source")
+    for positions in torch.arange(len(images)).split(32):
+        stream.answer(images.select(positions.tolist()))
     return stream.monitor.signals.drift.change_points if stream.monitor.signals else []
-
-
-def _measure_errors(cache: FeatureCache, method: str, name: str) -> list[list[float]]:
-    """The source's and the adapted estimate's error: while the window fills, and once full."""
-    errors: list[list[list[float]]] = [[], []]
-    for seed in range(_SEEDS):
-        images, truth, _ = streams.all_cases()[name].build(cache, [GENERIC], seed)
-        for stream, answers in play(images, method):
-            signals, end = stream.monitor.signals, len(answers)
-            if signals and (estimated := signals.estimated_accuracy) and end % 32 == 0:
-                assert estimated.adapted
-                guesses = torch.stack([images.logits[:end].argmax(1), torch.tensor(answers)])
-                true = (guesses == truth[:end])[:, -WINDOW:].float().mean(1).numpy()
-                found = np.array([estimated.source.accuracy, estimated.adapted.accuracy])
-                errors[signals.window == WINDOW].append(np.abs(found - true).tolist())
-    return [np.mean(each, 0).tolist() if each else [np.nan] * 2 for each in errors]
-
-
-def _average_groups(cases: Sequence[Case], errors: Sequence[list[list[float]]]) -> list[str]:
-    groups = defaultdict(list)
-    for case, error in zip(cases, errors, strict=True):
-        groups[case.group].append(error)
-    means = np.nanmean([np.nanmean(each, 0) for each in groups.values()], 0)
-    return [f"{100 * value:.1f}" for value in means[::-1].flatten()]
 
 
 def _list_drifting() -> Iterator[Case]:
@@ -117,21 +82,37 @@ def _report_false_alarms(cache: FeatureCache) -> str:
     return format_table(["steady streams", "images", "alarms"], rows)
 
 
+def _report_from_reference(cache: FeatureCache) -> str:
+    """What a stream says of its first 96 images."""
+    shuffled = [*specialist.shuffled_cases(), *specialist.two_class_cases()]
+    shuffled += (case for case in streams.main_cases() if case.group in ("pacs-same", "pacs-iid"))
+    is_own = [case.group.endswith(("own", "same")) for case in shuffled]
+    skewed = specialist.skewed_cases(sets=specialist.OWN)
+    groups = {
+        "own domain": list(compress(shuffled, is_own)),
+        "own domain, skewed": [case for case in skewed if case.group != "class after class"],
+        "shifted": [case for case, own in zip(shuffled, is_own, strict=True) if not own],
+        "shifted, set aside": list(specialist.set_aside_cases()),
+    }
+    rows = []
+    for group, cases in groups.items():
+        kinds = Counter[str | None]()
+        for case, seed in product(cases, range(_SEEDS)):
+            images = case.build(cache, [GENERIC], seed)[0]
+            stream = new_stream("source", reference=case.encode_reference(cache, [GENERIC]))
+            stream.answer(images.select(range(min(96, len(images)))))
+            kinds[stream.monitor.signals.drift.kind if stream.monitor.signals else None] += 1
+        rows.append([group, *(str(kinds[kind]) for kind in ("images", "class_mix", "none"))])
+    return format_table(["streams", "`images`", "`class_mix`", "`none`"], rows)
+
+
 @click.command()
 @assets_option
 @cache_option
 def main(assets: Path, cache: Path) -> None:
     features = FeatureCache(assets, cache)
-    click.echo(f"{_report_drift(features)}\n\n{_report_false_alarms(features)}\n")
-    tables = {"main": list(streams.main_cases()), "set aside": list(streams.held_out_cases())}
-    rows = []
-    with ProcessPoolExecutor(None, get_context("spawn"), torch.set_num_threads, (1,)) as workers:
-        for (title, cases), method in product(tables.items(), ("source", "consensus")):
-            measure = partial(_measure_errors, features, method)
-            errors = list(workers.map(measure, [case.name for case in cases]))
-            rows.append([f"`{method}`", title, *_average_groups(cases, errors)])
-    columns = ["source", "adapted", "source, filling", "adapted, filling"]
-    click.echo(format_table(["method", "streams", *columns], rows))
+    for report in (_report_drift, _report_false_alarms, _report_from_reference):
+        click.echo(report(features) + "\n")
 
 
 if __name__ == "__main__":

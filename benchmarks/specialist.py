@@ -14,7 +14,7 @@ from benchmarks.features import FeatureCache, assets_option, cache_option
 from benchmarks.learner_runs import LearnerRun
 from benchmarks.results import Results, start_workers
 from benchmarks.scoring import Setup
-from benchmarks.streams import Case
+from benchmarks.streams import Case, few_class_cases, main_cases
 from benchmarks.tables import format_table
 
 REFERENCE = replace(DEFAULT, reference=True)
@@ -27,6 +27,14 @@ SETUPS = UNLABELLED | {
 }
 _ONE_SEED = {name: replace(setup, seeds=1) for name, setup in UNLABELLED.items()}
 _PEERS = {"batch statistics": "bn", "ROID": "roid"}
+
+
+def _tell(setting: str, baseline: str) -> dict[str, Setup]:
+    source, default = _ONE_SEED["source"], _ONE_SEED["default"]
+    told = {baseline: source, "default, told": default}
+    return {"source": source, "default": default} | {
+        name: replace(setup, knows=(setting,)) for name, setup in told.items()
+    }
 
 
 def _list_streams(results: Results, cases: Sequence[Case]) -> str:
@@ -76,13 +84,23 @@ def _write_sections(results: Results) -> Iterator[str]:
             (name, SETUPS[name], every),
             (f"{name}, data set left out", left_out[name], every),
             (f"{name}, shifts set aside, one seed", _ONE_SEED[name], set_aside),
-            (
-                f"{name}, ConvNeXt, one seed",
-                _ONE_SEED[name],
-                list(streams.skewed_cases("convnext")),
+            *(
+                (f"{name}, {model}, one seed", _ONE_SEED[name], list(streams.skewed_cases(model)))
+                for model in ("mobilenet", "convnext")
             ),
         ]
     yield list_losses(results, checks)
+    yield "## Known classes and priors"
+    yield (
+        "One seed. The stream is told [which classes occur](streams.md#classes-priors-and-costs). "
+        "The mask is the source with the other classes' logits removed."
+    )
+    few = [*few_class_cases(), *(case for case in skewed if case.group == "two classes")]
+    yield compare(results, _tell("classes", "mask"), few, with_mean=False)
+    yield "Told the true shares, by plain accuracy and then by class-mean:"
+    uneven = [*(case for case in main_cases() if case.group == "pacs-rsut"), *rare]
+    for measure in ("plain", "class_mean"):
+        yield compare(results, _tell("priors", "source, told"), uneven, measure, with_mean=False)
     yield "## Other models"
     yield "### MobileNetV3"
     yield compare(results, SETUPS, list(streams.shuffled_cases("mobilenet")), with_mean=False)

@@ -127,16 +127,11 @@ class Case:
         truth = torch.cat([features.truth(each, self.model) for each in self.sets])
         parts = [p.tolist() for p in torch.arange(len(truth)).split([len(e) for e in encoded])]
         sent = self.order(parts, truth.tolist(), random.Random(seed))
-        crops = []
+        images = Encoded.join(encoded)
         if not self.classes and can_renormalise(features.load(self.model)):
             crops = [crop for each in self.sets for crop in features.crops(each, self.model)]
-        images = Encoded(
-            [id_ for each in encoded for id_ in each.ids],
-            torch.cat([each.logits for each in encoded]),
-            torch.cat([each.source_features for each in encoded]),
-            torch.cat([each.generic_features for each in encoded]),
-            crops,
-        ).select(sent)
+            images = replace(images, crops=crops)
+        images = images.select(sent)
         truth = truth[sent]
         if self.classes:
             images = replace(images, logits=images.logits[:, self.classes])
@@ -233,6 +228,12 @@ def held_out_cases() -> Iterator[Case]:
         yield Case(f"vit-b {images.corruption}", VIT_B, [images])
 
 
+def few_class_cases() -> Iterator[Case]:
+    """For a stream that is told its classes."""
+    for (model, images), ranks in product(PAIRS, ([5, 6], [0, 4], [1, 2, 3])):
+        yield Case(f"pacs, {len(ranks)} classes", model, [images], mostly(ranks), f"{ranks}")
+
+
 def memory_cases() -> Iterator[Case]:
     cold = Case("with no clean start", MODEL, [BLURRED_VIEWS], scored_last=500, bank_capacity=500)
     yield cold
@@ -241,5 +242,5 @@ def memory_cases() -> Iterator[Case]:
 
 @cache
 def all_cases() -> dict[str, Case]:
-    cases = [*main_cases(), *stress_cases(), *held_out_cases(), *memory_cases()]
+    cases = [*main_cases(), *stress_cases(), *held_out_cases(), *memory_cases(), *few_class_cases()]
     return {case.name: case for case in cases}

@@ -28,6 +28,14 @@ def _play(model, generic, device):
             ).predictions
             yield sum(each.confidence for each in answers) / len(answers)
             adapter.feedback({answers[0].id: 0}, stream=method)
+        adapter.feedback(
+            dict.fromkeys(adapter.suggest(3, stream=method, purpose="audit"), "unknown"),
+            stream=method,
+        )
+        known = {"classes": [0, 2], "priors": {"0": 0.4}, "costs": {"2": 2}}
+        adapter.configure(copy := f"{method} copy", copy_of=method, frozen=True, **known)
+        outcome = adapter.manager.answer(StreamKey("", copy), batch, top_k=1, explain=True)
+        yield sum(each.confidence for each in outcome.predictions) / len(batch)
         yield _look_around(adapter, method)
     images = [picture(seed, (700, 90) if seed == 3 else (96, 64)) for seed in range(10)]
     for learner in options.LEARNERS:

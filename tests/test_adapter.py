@@ -23,21 +23,22 @@ TYPES = """Adapter AsyncClient ClassScore Client ModelInfo Neighbour Prediction 
     Signals StreamInfo Decoding Folder Labels decode_image encode_image find_images retrain
     scan_folder"""
 FIELDS = {
-    "Prediction": "id label class_index confidence top source adapted shadow neighbours",
+    "Prediction": "id label class_index confidence top source adapted shadow neighbours unfamiliar",
     "ClassScore": "label class_index confidence",
     "Neighbour": "id weight",
     "Signals": """window drift estimated_accuracy changed_share class_mix commonest_changes
-        repeated_share""",
+        repeated_share no_estimate_reason unfamiliar_share""",
     "StreamInfo": """name method bank_size bank_capacity labels images changed learner guard
         step_images learning_rate steps rollbacks learner_in_use shadow own_shadow signals
-        measured_accuracy overrides predictors""",
+        measured_accuracy overrides predictors status reason classes priors costs frozen
+        copy_of""",
     "ModelInfo": """model generic method learner device precision engines labels aliases weights
         preprocessing assumed_preprocessing outputs shadow_engine bit_depth bands reference""",
 }
 CALLS = {
-    "predict": "images stream top_k explain",
+    "predict": "images stream top_k explain learn",
     "feedback": "labels stream",
-    "suggest": "count stream",
+    "suggest": "count stream purpose",
     "streams": "search limit",
     "describe": "stream",
     "history": "stream",
@@ -66,7 +67,8 @@ def test_the_keywords_and_the_fields_of_replies_are_these():
         "bank_capacity max_streams stream_memory search renormalise shadow thumbnails"
     )
     settings = [field.name for field in dataclasses.fields(acclimate.options.StreamSettings)]
-    assert list(acclimate.options.Overrides.__annotations__) == [*settings, "shadow"]
+    settings += ["shadow", "classes", "priors", "costs", "frozen", "copy_of"]
+    assert list(acclimate.options.Overrides.__annotations__) == settings
     for kind, names in FIELDS.items():
         assert [
             field.name for field in dataclasses.fields(getattr(acclimate, kind))

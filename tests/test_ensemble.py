@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy, normalize
 
 import acclimate
+from acclimate.bank.probe import Probe
 from acclimate.bank.reference import Reference
 from acclimate.engines.renormaliser import Renormaliser
 from acclimate.imaging.preprocessing import Preprocessing
-from acclimate.methods.consensus.probe import Probe
 from acclimate.streams.journal import Journal
 from acclimate.types import StreamKey
 from benchmarks.harness import load_model
@@ -27,9 +27,7 @@ def crop_all(images):
 
 
 def tinted(seeds):
-    return [
-        Image.blend(each, Image.new("RGB", each.size, "red"), 0.8) for each in clustered(seeds)
-    ]
+    return [Image.blend(each, Image.new("RGB", each.size, "red"), 0.8) for each in clustered(seeds)]
 
 
 def accuracy(classes, seeds):

@@ -52,6 +52,20 @@ def test_it_is_the_same_api_and_every_route_finds_the_streams_replica(cluster, a
     assert "error" in cluster.post("/v2/models/acclimate/infer", content=b"{").json()
 
 
+def test_a_stream_can_be_copied_to_either_replica(cluster):
+    names = spread_streams(cluster, "copy", 1)
+    with Client(str(cluster.base_url), api_key=KEY) as client:
+        client.configure("original", classes=["cat", "dog"])
+        teach(cluster, "original")
+        expected = client.predict(pictures(5), stream="original", learn=False)
+        for name in names:
+            client.forget(name)
+            assert client.configure(name, copy_of="original", frozen=True).labels == 1
+            assert client.predict(pictures(5), stream=name) == expected
+        teach(cluster, "original")
+        assert client.describe("original").images == 2
+
+
 def test_streams_carry_on_when_a_replica_dies_and_when_the_count_changes(cluster):
     streams = spread_streams(cluster, "fault", 3)
     for stream in streams:

@@ -13,11 +13,12 @@ from acclimate import AcclimateError, LabelError, SettingError
 from acclimate.classifiers.labels import Labels
 from acclimate.imaging.samples import Decoding
 from acclimate_service.cli.replay.corruptions import CORRUPTIONS, corrupt
+from acclimate_service.cli.replay.details import Comparison
 from acclimate_service.cli.replay.feedback import Feedback, Labeller
 from acclimate_service.cli.replay.load import Load, Record, Sender
 from acclimate_service.cli.replay.orders import arrange
 from acclimate_service.cli.replay.plan import Item, Scenario
-from acclimate_service.cli.replay.report import Comparison, build_report
+from acclimate_service.cli.replay.report import build_report
 from acclimate_service.cli.replay.target import Answer
 from tests.helpers import CLASSES, picture, run
 
@@ -90,16 +91,25 @@ def test_scores_follow_from_the_answers(tmp_path):
         Item(tmp_path, domain, c, "none", 0, 0, Decoding())
         for domain, c in zip("aabb", (0, 0, 0, 1), strict=True)
     ]
-    answers = [Answer("", 0, 0), Answer("", 0, 1), Answer("", 0, 0), Answer("", 0, 1)]
-    report = build_report(items, Record(dict(enumerate(answers)), [0.1, 0.3], seconds=2), CLASSES)
+    answers = [Answer("", 0, adapted, 0.95, 0.75, 0) for adapted in (0, 1, 0, 1)]
+    record = Record(items, dict(enumerate(answers)), [0.1, 0.3], seconds=2)
+    report = build_report([record], Labels(CLASSES))
     assert report.overall.accuracy == Comparison(75, 75)
     assert report.overall.class_mean_accuracy == Comparison(50, pytest.approx(250 / 3))
     assert report.domains["a"].accuracy == Comparison(100, 50)
     assert (report.overall.changed, report.images_per_second) == (50, 2)
     assert report.latency_ms["p50"] == pytest.approx(200)
     assert report.classes_that_lost == {}
-    repeated = Record(dict(enumerate(answers * 10)), [0.1], seconds=2)
-    losses = build_report(items * 10, repeated, CLASSES).classes_that_lost
+    assert [each.precision for each in report.details.classes] == [
+        Comparison(75, 100),
+        Comparison(None, 50),
+    ]
+    confusions = {(each.truth, each.answer): each.images for each in report.details.confusions}
+    assert confusions == {("Dog", "cat"): Comparison(1, 0), ("cat", "Dog"): Comparison(0, 1)}
+    errors = [each.error for each in vars(report.details.calibration).values()]
+    assert errors == pytest.approx([20, 0])
+    repeated = Record(items * 10, dict(enumerate(answers * 10)), [0.1], seconds=2)
+    losses = build_report([repeated], Labels(CLASSES)).classes_that_lost
     assert losses == {"cat": Comparison(100, pytest.approx(200 / 3))}
 
 
@@ -120,13 +130,16 @@ class StalledTarget:
     async def open_stream(self, stream):
         self.streams.append(stream)
 
+    async def describe(self, stream):
+        raise AcclimateError("gone")
+
     async def forget(self, stream):
         self.streams.remove(stream)
 
     async def predict(self, images, stream):
         if await asyncio.wait_for(self.barrier.wait(), 30) == 0:
             raise AcclimateError("refused")
-        return [Answer("", 0, 0)] * len(images)
+        return [Answer("", 0, 0, 1, 1, 0)] * len(images)
 
 
 @pytest.mark.parametrize("pace", [{"rate": 1000}, {"concurrency": 6}])
@@ -180,6 +193,8 @@ def test_an_unlabelled_folder_gives_load_figures(server, labelled_folder, tmp_pa
         (["--url", "127.0.0.1:99999"], "port"),
         (["--corrupt", "rain"], "gaussian_noise"),
         (["--rate", "2", "--concurrency", "2"], "not both"),
+        (["--stream", "a", "--orders", "2"], "leave --stream out"),
+        (["--unlabelled", "--fail-on-harm"], "needs true labels"),
         (["--plot", "nowhere/plot.png"], "folder that exists"),
     ],
 )

@@ -9,9 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import normalize
 
+from acclimate.bank import OF_NO_CLASS
 from acclimate.signals.bank_map import lay_out
+from acclimate_service.cli.replay.details import measure_auroc
 from benchmarks.harness import serving
 from tests.helpers import answer, encoded, files, new_stream
+from tests.test_ensemble import as_reference
 
 
 def shifted(images, by):
@@ -67,12 +70,85 @@ def test_the_signals_describe_the_answers_that_were_given():
         assert estimate.accuracy == pytest.approx(float((answers == truth).float().mean()), abs=0.1)
 
 
+def sure_and_wrong(count):
+    """A camera that is wrong from the first day: the model calls everything class 0."""
+    return replace(shifted(encoded(count), 0.5), logits=6 * torch.eye(5)[[0] * count])
+
+
 @pytest.mark.parametrize("method", ["source", "knn"])
-def test_the_sources_estimate_stands_in_only_for_unchanged_answers(method):
+def test_the_models_own_confidence_is_no_basis_for_an_estimate(method):
     stream = new_stream(method)
-    answer(stream, encoded(200), 32)
-    estimated = stream.describe().signals.estimated_accuracy
-    assert estimated.adapted == (estimated.source if method == "source" else None)
+    answer(stream, sure_and_wrong(200), 32)
+    signals = stream.describe().signals
+    assert (signals.estimated_accuracy, signals.drift.from_reference) == (None, None)
+    assert "give a reference" in signals.no_estimate_reason
+
+
+@pytest.mark.parametrize("count", [1, 64, 300])
+def test_a_reference_shows_a_bad_first_day(count):
+    stream = new_stream("source", reference=as_reference(list(range(200))))
+    answer(stream, sure_and_wrong(count), 32)
+    info = stream.describe()
+    estimate = info.signals.estimated_accuracy.source
+    if count > 1:
+        assert estimate.accuracy == pytest.approx(0.2, abs=min(0.05, estimate.error))
+        assert (info.status, info.signals.drift.kind) == ("shifted", "images")
+        assert "differ from the reference" in info.reason
+
+
+@pytest.mark.parametrize("size", [20, 200])
+@pytest.mark.parametrize(
+    ("step", "status", "kind"), [(1, "unchanged", "none"), (5, "class_mix_changed", "class_mix")]
+)
+def test_a_change_of_class_mix_is_reported_as_that(size, step, status, kind):
+    stream, images = new_stream("source", reference=as_reference(list(range(size)))), encoded(600)
+    images = replace(images, logits=images.logits + 3 * torch.eye(5)[torch.arange(600) % 5])
+    answer(stream, images.select(range(0, 600, step)), 32)
+    assert (stream.describe().status, stream.describe().signals.drift.kind) == (status, kind)
+
+
+def test_the_status_says_why_nothing_is_changed():
+    stream, said = new_stream(), []
+    one_class = encoded(600).select(range(0, 600, 5))
+    for images in (one_class.select(range(8)), one_class, one_class, encoded(400, seed=1)):
+        answer(stream, images, 32)
+        said.append(stream.describe())
+    assert [each.status for each in said] == ["warming_up", "unchanged", "repeating", "adapting"]
+    assert "fewer than 56 images" in said[0].reason
+    assert "clear clusters" in said[1].reason
+
+
+def with_strangers(spread):
+    """Every sixth image is of no class. The model leans a little to class 0 on those."""
+    images, noise = encoded(480), torch.Generator().manual_seed(3)
+    is_stranger = torch.arange(480) % 6 == 5
+    elsewhere = torch.randn(64, generator=noise) + spread * torch.randn(80, 64, generator=noise)
+    images.generic_features[is_stranger] = normalize(elsewhere)
+    images.logits[is_stranger] = torch.eye(5)[0] + 0.3 * torch.randn(80, 5, generator=noise)
+    return images, is_stranger
+
+
+@pytest.mark.parametrize("spread", [0.8, 10], ids=["tight", "scattered"])
+@pytest.mark.parametrize("reference", [None, as_reference(list(range(200)))])
+def test_images_of_no_class_stand_out_and_do_not_become_sure(spread, reference):
+    stream, (images, is_stranger) = new_stream(reference=reference), with_strangers(spread)
+    is_sure = answer(stream, images, 32).amax(1) > 0.8
+    assert is_sure[is_stranger].float().mean() <= 0.1
+    assert is_sure[~is_stranger].float().mean() > 0.5
+    if spread < 1:
+        assert (stream.bank.adapted_confidence[is_stranger] > 0.8).float().mean() > 0.3
+    scores = stream.bank.unfamiliar
+    assert measure_auroc(scores[is_stranger], scores[~is_stranger]) > (0.99 if reference else 0.8)
+
+
+def test_one_label_of_no_class_marks_its_look_alikes():
+    stream, (images, is_stranger) = new_stream(), with_strangers(0.4)
+    answer(stream, images.select(range(400)), 32)
+    later = images.select(range(400, 480))
+    before = stream.answer(later, learn=False).unfamiliar
+    stream.set_labels({images.ids[5]: OF_NO_CLASS})
+    rise = stream.answer(later, learn=False).unfamiliar - before
+    assert rise[is_stranger[400:]].min() > 0.1 > rise[~is_stranger[400:]].max()
 
 
 @pytest.mark.parametrize("flicker", [0, 1e-3])
@@ -140,11 +216,7 @@ def test_streams_series_are_bounded_and_shown_to_their_owner_alone(tiny_flags):
         assert name_streams() == name_streams(authorization="Bearer wrong") == set()
         assert name_streams(authorization="Bearer 2") == {"e"}
         assert name_streams(authorization="Bearer 1") == {odd, "c"}
-        estimated = server.get("/streams/c").json()["signals"]["estimated_accuracy"]
-        series = server.read_metrics()
-        assert (
-            series["acclimate_stream_estimated_accuracy", "source", "c"]
-            == estimated["source"]["accuracy"]
-        )
+        info = server.get("/streams/c").json()
+        assert server.read_metrics()["acclimate_stream_status", info["reason"], info["status"], "c"]
         listed = server.get("/streams?search=D&limit=1").json()["streams"]
         assert [each["name"] for each in listed] == ["d"]

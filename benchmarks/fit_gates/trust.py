@@ -15,9 +15,9 @@ from torch.nn.functional import relu
 
 from acclimate.bank.retention import limit_recent
 from acclimate.bank.search import search_torch
+from acclimate.gates import Gate
 from acclimate.methods.consensus import Consensus
-from acclimate.methods.consensus.constants import Constants
-from acclimate.methods.consensus.gates import GATES, Gate
+from acclimate.methods.consensus.constants import GATES, Constants
 from acclimate.methods.consensus.statistics import NEIGHBOURS, RAMP, describe_window
 from acclimate.options import FEWEST_TO_ADAPT, GENERIC
 from benchmarks import specialist_streams, streams

@@ -30,6 +30,27 @@ groups:
         annotations:
           summary: The images of a stream have changed. The web page shows which.
 
+      - alert: AcclimateHarm
+        # The count also covers the streams that this scrape is not shown.
+        expr: |
+          acclimate_stream_status{status="harm"}
+            or on (instance) acclimate_harmed_streams > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Labels show that adaptation harms a stream. It serves the model's own answers.
+          description: "{{ $labels.stream }}: {{ $labels.reason }}"
+
+      - alert: AcclimateStreamNeedsAttention
+        expr: |
+          acclimate_stream_status{status=~"unfamiliar|repeating"}
+            or acclimate_stream_status and on (instance, replica, stream)
+              acclimate_stream_differs{kind="images"}
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A stream's images are unfamiliar, repeat, or differ from the reference.
+          description: "{{ $labels.stream }}: {{ $labels.reason }}"
+
       - alert: AcclimateRollbacks
         expr: |
           sum by (instance) (increase(acclimate_rollbacks_total[30m])) >= 3

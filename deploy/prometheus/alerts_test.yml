@@ -77,3 +77,33 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: Over a fifth of the learners' steps are undone. Lower the rate, or turn them off.
+
+  - interval: 1m
+    input_series:
+      - {series: 'acclimate_harmed_streams{instance="a"}', values: 1x30}
+      - {series: 'acclimate_harmed_streams{instance="b"}', values: 2x30}
+      - {series: 'acclimate_harmed_streams{instance="c"}', values: 0x30}
+      - {series: 'acclimate_stream_status{instance="a", stream="door", status="harm", reason="H."}', values: 1x30}
+      - {series: 'acclimate_stream_status{instance="a", stream="belt", status="adapting", reason="A."}', values: 1x30}
+      - {series: 'acclimate_stream_differs{instance="a", stream="belt", kind="images"}', values: 1x30}
+      - {series: 'acclimate_stream_status{instance="a", stream="yard", status="class_mix_changed", reason="C."}', values: 1x30}
+      - {series: 'acclimate_stream_differs{instance="a", stream="yard", kind="class_mix"}', values: 1x30}
+    alert_rule_test:
+      - alertname: AcclimateHarm
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, stream: door, status: harm, reason: H.}
+            exp_annotations:
+              summary: Labels show that adaptation harms a stream. It serves the model's own answers.
+              description: "door: H."
+          - exp_labels: {severity: critical, instance: b}
+            exp_annotations:
+              summary: Labels show that adaptation harms a stream. It serves the model's own answers.
+              description: ": "
+      - alertname: AcclimateStreamNeedsAttention
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, stream: belt, status: adapting, reason: A.}
+            exp_annotations:
+              summary: A stream's images are unfamiliar, repeat, or differ from the reference.
+              description: "belt: A."

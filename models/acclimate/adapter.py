@@ -46,12 +46,18 @@ class Adapter:
         stream: str = STREAM,
         top_k: int = TOP_K,
         explain: bool = False,
+        learn: bool = True,
     ) -> list[Prediction]:
-        """Answers one batch. With an unreadable image in it, raises and changes nothing."""
+        """Answers one batch. With an unreadable image in it, raises and changes nothing.
+
+        With `learn=False`, the images leave no trace in the stream.
+        """
         key = StreamKey("", stream)
         if not (batch := self.manager.encode(images, exact=self.manager.is_shadow(key))):
             return []
-        return self.manager.answer(key, batch, top_k=top_k, explain=explain).predictions
+        return self.manager.answer(
+            key, batch, top_k=top_k, explain=explain, learn=learn
+        ).predictions
 
     def feedback(
         self, labels: Mapping[str, str | int | None], *, stream: str = STREAM
@@ -59,9 +65,11 @@ class Adapter:
         """Sets true labels, by prediction id: all of them, or none. None withdraws a label."""
         return self.manager.feedback(StreamKey("", stream), labels)
 
-    def suggest(self, count: int = SUGGESTIONS, *, stream: str = STREAM) -> list[str]:
-        """The ids that are most worth labelling, best first."""
-        return [image.id for image in self.manager.suggest(StreamKey("", stream), count)]
+    def suggest(
+        self, count: int = SUGGESTIONS, *, stream: str = STREAM, purpose: str = "teach"
+    ) -> list[str]:
+        """The ids whose labels would teach most, or for an "audit", would measure the gain."""
+        return [image.id for image in self.manager.suggest(StreamKey("", stream), count, purpose)]
 
     def streams(self, search: str = "", limit: int | None = None) -> list[StreamInfo]:
         """In the order of their names; with `search`, those whose name holds it."""

@@ -25,6 +25,11 @@ GENERIC = "vit_small_patch14_dinov2.lvd142m"
 METHOD = "consensus"
 STREAM = "default"
 URL = "http://localhost:8000"
+DEFAULT = "default"
+"""Takes back a stream's own setting."""
+UNKNOWN = "unknown"
+"""The label of an image that is of none of the model's classes."""
+PURPOSES = ("teach", "audit")
 TOP_K = 5
 SUGGESTIONS = 10
 BANK_CAPACITY = 2048
@@ -126,6 +131,11 @@ class Overrides(TypedDict, total=False):
     step_images: int | None
     learning_rate: float | None
     shadow: bool | Literal["default"] | None
+    classes: list[str | int] | Literal["default"] | None
+    priors: dict[str, float] | Literal["default"] | None
+    costs: dict[str, float] | Literal["default"] | None
+    frozen: bool | None
+    copy_of: str | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+STATUSES = (
+    "harm",
+    "repeating",
+    "warming_up",
+    "unfamiliar",
+    "frozen",
+    "adapting",
+    "shifted",
+    "class_mix_changed",
+    "unchanged",
+)
+
 
 class StreamKey(NamedTuple):
     owner: str
@@ -39,6 +51,8 @@ class Prediction:
     """If so, the answer in `label` and `top` is the source's. If not, it is the adapted one."""
     neighbours: list[Neighbour] | None = None
     """With `explain`: the stored images that weighed most in the adapted answer."""
+    unfamiliar: float = 0.0
+    """From 0 to 1: how much the image looks like none of the model's classes."""
 
     @property
     def changed(self) -> bool:
@@ -52,20 +66,52 @@ class Drift:
     changes: int
     change_points: list[int]
     """The stream's count of images when each of the last ten changes was noticed."""
+    from_reference: float | None = None
+    """Their distance from the reference, beyond what any class mix explains."""
+    class_mix_from_reference: float | None = None
+    """The share of the answers that would have to change class to match the reference's mix."""
+    kind: str | None = None
+    """What differs from the reference: images, class_mix or none."""
 
 
 @dataclass(frozen=True)
 class Estimate:
     accuracy: float
     error: float
-    """The mean error of such estimates on the benchmark."""
+    """The truth is within this of `accuracy` nine times in ten."""
 
 
 @dataclass(frozen=True)
 class EstimatedAccuracy:
     source: Estimate
     adapted: Estimate | None
-    """None where answers were changed by another method than `consensus`."""
+    """None only in what an earlier release has stored."""
+
+
+@dataclass(frozen=True)
+class Gain:
+    """In accuracy, of the adapted answers over the model's own, from -1 to 1."""
+
+    value: float
+    low: float
+    high: float
+    """With `low`, a 95% interval that stays valid however often it is looked at."""
+    audit_labels: int
+
+
+@dataclass(frozen=True)
+class ClassRecall:
+    """Of the labelled images of one class."""
+
+    label: str
+    class_index: int
+    labels: int
+    source: float
+    adapted: float
+    fixed: int
+    """Those that only the adapted answer had right."""
+    broken: int
+    """Those that only the model's own had right."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +121,10 @@ class MeasuredAccuracy:
     labels: int
     source: float
     adapted: float
+    gain: Gain | None = None
+    """On all the answers, not only the labelled ones."""
+    classes: list[ClassRecall] = field(default_factory=list)
+    """Those that lost most come first."""
 
 
 @dataclass(frozen=True)
@@ -100,12 +150,15 @@ class Signals:
     """How many images that is."""
     drift: Drift
     estimated_accuracy: EstimatedAccuracy | None
-    """None while there are too few images."""
+    """None where there is no basis for one."""
     changed_share: float
     class_mix: list[ClassShare]
     commonest_changes: list[Change]
     repeated_share: float = 0.0
     """Of the images since the last renewal: repeats and near-duplicates, as of a frozen camera."""
+    no_estimate_reason: str | None = None
+    unfamiliar_share: float = 0.0
+    """Of the images, those with an `unfamiliar` over a half."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +193,15 @@ class StreamInfo:
     """The settings that were given for this stream. The others follow the server's."""
     predictors: list[str] | None = None
     """What the answers now come from: source or renormalised, and reference and feedback."""
+    status: str | None = None
+    """One of STATUSES. None in a list, for a stream that only an earlier release has used."""
+    reason: str | None = None
+    classes: list[str] | None = None
+    """Those that can occur, if not all can."""
+    priors: dict[str, float] | None = None
+    costs: dict[str, float] | None = None
+    frozen: bool = False
+    copy_of: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,45 @@
 """A stream's bounded memory: features and source outputs, no pixels."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from acclimate.bank.probe import Probe
 from acclimate.bank.reference import Reference
 from acclimate.bank.retention import choose_evicted, limit_labels
 from acclimate.engines.encoder import Encoded
 from acclimate.errors import FeedbackError
 from acclimate.types import StoredImage
 
+if TYPE_CHECKING:
+    from acclimate.bank.views import BankView
+
 State: TypeAlias = tuple[dict[str, Any], dict[str, Tensor]]
 """What a part of a stream remembers: notes fit for JSON, and tensors."""
 UNLABELLED = _UNANSWERED = -1
+OF_NO_CLASS = -2
+"""A label that says that an image is of none of the model's classes."""
 
 # A near-duplicate is nearer to an earlier row than this share of the mean distance between rows.
 _DUPLICATE_DISTANCE = 0.15
 _LOWEST_LOGIT = -80.0
-_NOTED = ("capacity", "clock", "label_revision", "ids", "changed_at")
-_LEARNED = {"logits": "learned_logits", "source_features": "learned_features"}
+_NOTED = ("capacity", "clock", "label_revision", "ids")
+# Format 1 has none of these, and each starts at zero.
+_NOTED_LATER = ("changed_at", "own_since")
+_LATER_COLUMNS = {
+    "revision": torch.int32,
+    "unfamiliar": torch.float32,
+    "trust": torch.float32,
+    "reference_distance": torch.float32,
+    "is_unknown": torch.bool,
+    "audit_share": torch.float32,
+}
+# The Python objects around a row.
+_BYTES_AN_ID = 200
+LEARNED = {"logits": "learned_logits", "source_features": "learned_features"}
 
 
 class Column:
@@ -66,8 +84,21 @@ class Bank:
     """The adapted answer when the image was first posted, or _UNANSWERED until it has one."""
     label = Column()
     """The class given as feedback, or UNLABELLED."""
+    is_unknown = Column()
+    """Whether feedback says that it is of no class. It then has no `label`."""
+    unfamiliar = Column()
+    """From 0 to 1, as in its last prediction."""
+    trust = Column()
+    """The method's, when it last answered the row."""
+    reference_distance = Column()
+    """From the nearest reference images, as a multiple of their own. 0 if there were none."""
+    audit_share = Column()
+    """If it was drawn for an audit, the share of changed answers at that time; or else 0."""
     revision = Column()
     """Rises whenever the row's logits or features change, so that a store knows what to write."""
+
+    priors: Sequence[float] | None = None
+    """The classes' expected shares. Only a view has them."""
 
     def __init__(self, capacity: int, reference: Reference | None = None) -> None:
         self.capacity = capacity
@@ -79,7 +110,9 @@ class Bank:
         """Counts the rows ever stored."""
         self.changed_at = 0
         """The `clock` when the images were last found to have changed."""
-        self.label_count = 0
+        self.own_since = 0
+        """The rows from before this `clock` were copied from another stream."""
+        self.label_count = self.unknown_count = 0
         self.label_revision = 0
         self._rows: dict[str, int] = {}
 
@@ -89,6 +122,15 @@ class Bank:
     @property
     def is_labelled(self) -> Tensor:
         return self.label != UNLABELLED
+
+    @property
+    def is_awaited(self) -> Tensor:
+        """Drawn for an audit, and still without a label."""
+        return (self.audit_share > 0) & ~(self.is_labelled | self.is_unknown)
+
+    @property
+    def probe(self) -> Probe | None:
+        return Probe.find(self.reference)
 
     @property
     def is_renormalised(self) -> bool:
@@ -110,7 +152,7 @@ class Bank:
         rows = (~self.is_near_duplicate).nonzero().flatten()
         return rows[self.arrival[rows].argsort()][-count:]
 
-    def apply_labels(self, rows: Tensor, probabilities: Tensor) -> Tensor:
+    def apply_labels(self: "BankView", rows: Tensor, probabilities: Tensor) -> Tensor:
         """Replaces the probabilities of the rows that have a label."""
         labels = self.label[rows][..., None]
         classes = torch.arange(probabilities.shape[-1], device=rows.device)
@@ -126,6 +168,18 @@ class Bank:
         self.last_posted[rows] = self.clock
         return rows
 
+    def copy_with(self, batch: Encoded) -> tuple["Bank", Tensor]:
+        """A copy that also holds the batch, as rows that are no evidence; and those rows."""
+        values = self._list_values(batch) | {"is_echo": batch.logits.new_ones(len(batch)).bool()}
+        notes, held = self.state_dict()
+        notes |= {"ids": [*self.ids, *batch.ids], "clock": self.clock + len(batch)}
+        columns = {n: torch.cat([held.get(n, new[:0]), new]) for n, new in values.items()}
+        (bank := Bank(self.capacity, self.reference)).load_state_dict(notes, columns)
+        return bank, len(self) + torch.arange(len(batch), device=batch.logits.device)
+
+    def count_bytes(self) -> int:
+        return sum(each.nbytes for each in self.columns.values()) + _BYTES_AN_ID * len(self)
+
     def find_rows(self, ids: Sequence[str]) -> Tensor:
         return self.arrival.new_tensor([self._rows[id_] for id_ in ids])
 
@@ -134,8 +188,8 @@ class Bank:
         backing = self.logits[rows].softmax(1).gather(1, self.answer[rows, None])
         self.reliability[rows] = backing.flatten()
 
-    def note_adapted(self, rows: Tensor, answers: Tensor) -> None:
-        blind, (confidence, answer) = ~self.is_labelled[rows], answers.max(1)
+    def note_adapted(self, rows: Tensor, answer: Tensor, confidence: Tensor) -> None:
+        blind = ~self.is_labelled[rows]
         self.adapted_confidence[rows] = confidence.where(blind, self.adapted_confidence[rows])
         self.adapted[rows] = answer.where(blind, self.adapted[rows])
         first = self.first_adapted[rows]
@@ -164,7 +218,7 @@ class Bank:
             )
         if not classes:
             return
-        labels = self.label.clone()
+        labels = self.label.masked_fill(self.is_unknown, OF_NO_CLASS)
         labels[[self._rows[id_] for id_ in classes]] = labels.new_tensor(
             [UNLABELLED if index is None else index for index in classes.values()]
         )
@@ -173,7 +227,21 @@ class Bank:
                 f"A stream holds at most {limit_labels(self.capacity)} labels: "
                 "withdraw some, or raise the bank's capacity."
             )
-        self.replace_labels(labels)
+        self.replace_labels(labels.clamp_min(UNLABELLED))
+        self.columns["is_unknown"] = labels == OF_NO_CLASS
+        self.unknown_count = int(self.is_unknown.sum())
+        self.note_drawn([self._rows[id_] for id_, index in classes.items() if index is None], 0)
+
+    def note_drawn(self, rows: Sequence[int], share: float) -> None:
+        # A new tensor, as for the labels.
+        self.columns["audit_share"] = self.audit_share.clone()
+        self.audit_share[list(rows)] = share
+
+    def disown_rows(self) -> None:
+        """They stay as evidence, but no longer count as this stream's images."""
+        self.own_since = self.clock
+        if self:
+            self.note_drawn(range(len(self)), 0)
 
     def replace_labels(self, labels: Tensor) -> None:
         if not labels.equal(self.label):
@@ -185,11 +253,11 @@ class Bank:
     def note_learned(self, rows: Tensor, logits: Tensor, features: Tensor) -> None:
         """A row that gets no outputs of a learner, or no finite ones, keeps the frozen model's."""
         if "learned_logits" not in self.columns:
-            self.columns |= {new: self.columns[old].clone() for old, new in _LEARNED.items()}
+            self.columns |= {new: self.columns[old].clone() for old, new in LEARNED.items()}
             self.revision.add_(1)
-        finite, view = (logits.sum(1) + features.sum(1)).isfinite(), LearnedView(self)
-        view.logits[rows[finite]] = _level(logits[finite])
-        view.source_features[rows[finite]] = normalize(features[finite]).half()
+        finite = (logits.sum(1) + features.sum(1)).isfinite()
+        self.columns["learned_logits"][rows[finite]] = _level(logits[finite])
+        self.columns["learned_features"][rows[finite]] = normalize(features[finite]).half()
         self.revision[rows] += 1
 
     def note_renormalised(self, rows: Tensor, logits: Tensor) -> None:
@@ -200,15 +268,17 @@ class Bank:
         self.revision[rows] += 1
 
     def forget_learned(self) -> None:
-        self.columns = {n: each for n, each in self.columns.items() if n not in _LEARNED.values()}
+        self.columns = {n: each for n, each in self.columns.items() if n not in LEARNED.values()}
 
     def state_dict(self) -> State:
-        notes = {name: getattr(self, name) for name in _NOTED}
+        notes = {name: getattr(self, name) for name in (*_NOTED, *_NOTED_LATER)}
         return notes, {name: column[: len(self)] for name, column in self.columns.items()}
 
     def load_state_dict(self, notes: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         for name in _NOTED:
-            setattr(self, name, notes.get(name, 0) if name == "changed_at" else notes[name])
+            setattr(self, name, notes[name])
+        for name in _NOTED_LATER:
+            setattr(self, name, notes.get(name, 0))
         self.columns = columns = dict(tensors)
         self._rows = {id_: row for row, id_ in enumerate(self.ids)}
         self.label_count = int(self.is_labelled.sum()) if self else 0
@@ -219,10 +289,12 @@ class Bank:
             columns["adapted_confidence"] = self.confidence.clone()
         if len(columns.get("first_adapted", ())) != len(self):
             columns["first_adapted"] = self.adapted.clone()
-        if len(columns.get("revision", ())) != len(self):
-            columns["revision"] = torch.zeros_like(self.answer, dtype=torch.int32)
+        for name, dtype in _LATER_COLUMNS.items():
+            if len(columns.get(name, ())) != len(self):
+                columns[name] = torch.zeros_like(self.answer, dtype=dtype)
+        self.unknown_count = int(self.is_unknown.sum()) if self else 0
 
-    def _store(self, batch: Encoded, kept: list[int]) -> None:
+    def _list_values(self, batch: Encoded) -> dict[str, Tensor]:
         confidence, answer = batch.logits.softmax(1).max(1)
         values = {
             "logits": _level(batch.logits),
@@ -239,17 +311,23 @@ class Bank:
             "adapted_confidence": confidence,
             "first_adapted": torch.full_like(answer, _UNANSWERED),
             "label": torch.full_like(answer, UNLABELLED),
-            "revision": torch.zeros_like(answer, dtype=torch.int32),
         }
+        values |= {n: torch.zeros_like(answer, dtype=kind) for n, kind in _LATER_COLUMNS.items()}
+        if self.reference and self.probe:
+            values["reference_distance"] = self.reference.measure_distance(batch.generic_features)
         if "learned_logits" in self.columns:
-            values |= {learned: values[frozen] for frozen, learned in _LEARNED.items()}
+            values |= {learned: values[frozen] for frozen, learned in LEARNED.items()}
         if self.is_renormalised:
             values["renormalised_logits"] = torch.full_like(batch.logits, torch.nan)
+        return values
+
+    def _store(self, batch: Encoded, kept: list[int]) -> None:
+        values = self._list_values(batch)
         # First, so that running out of memory leaves the bank as it was.
         for name, value in values.items():
             self.columns[name] = self.grow(self.columns.get(name, value[:0]), len(batch))
         rows = self._claim_rows(list(batch.ids), kept)
-        index = answer.new_tensor(rows)
+        index = values["answer"].new_tensor(rows)
         values["revision"] = self.revision[index] + 1
         for name, value in values.items():
             self.columns[name][index] = value
@@ -258,10 +336,10 @@ class Bank:
 
     def grow(self, column: Tensor, coming: int = 0) -> Tensor:
         """Makes room for every row. Columns double, so that a quiet stream stays small."""
-        needed = min(self.capacity, len(self) + coming)
+        needed = max(len(self), min(self.capacity, len(self) + coming))
         if len(column) >= needed:
             return column
-        extra = min(self.capacity, 2 * needed) - len(column)
+        extra = max(needed, min(self.capacity, 2 * needed)) - len(column)
         return torch.cat([column, column.new_zeros(extra, *column.shape[1:])])
 
     def _measure_novelty(self, features: Tensor) -> Tensor:
@@ -284,7 +362,7 @@ class Bank:
         free = list(range(len(self), min(self.capacity, len(self) + len(ids))))
         evicted = []
         if len(ids) > len(free):
-            protected = self.is_labelled
+            protected = self.is_labelled | self.is_unknown | self.is_awaited
             protected[kept] = True
             evicted = choose_evicted(self, len(ids) - len(free), protected).tolist()
         for row in evicted:
@@ -293,25 +371,6 @@ class Bank:
         for id_, row in zip(ids, free + evicted, strict=True):
             self.ids[row], self._rows[id_] = id_, row
         return free + evicted
-
-
-class LearnedView:
-    """A bank, read with a learner's outputs in the place of the frozen model's."""
-
-    logits = Column(_LEARNED["logits"])
-    source_features = Column(_LEARNED["source_features"])
-
-    def __init__(self, bank: Bank) -> None:
-        self._bank = bank
-
-    def __len__(self) -> int:
-        return len(self._bank)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._bank, name)
-
-
-BankView: TypeAlias = Bank | LearnedView
 
 
 def _level(logits: Tensor) -> Tensor:

@@ -22,3 +22,9 @@ def find_centre(features: Tensor) -> Tensor:
 def affinity(first: Tensor, second: Tensor, centre: Tensor) -> Tensor:
     """[a, width] and [b, width] to [a, b]: 0 for unrelated images, 1 for the same one."""
     return (normalize(first - centre) @ normalize(second - centre).T).clamp_(0, 1)
+
+
+def measure_margin(logits: Tensor) -> float:
+    """The median lead of the first logit over the second."""
+    first, second = logits.topk(2).values.T
+    return max(float((first - second).median()), 1e-4)

@@ -23,6 +23,11 @@ def limit_labels(capacity: int) -> int:
     return capacity // 2
 
 
+def limit_awaited(capacity: int) -> int:
+    """Rows that were drawn for an audit stay until they have a label."""
+    return capacity // 8
+
+
 def choose_evicted(bank: "Bank", count: int, protected: Tensor) -> Tensor:
     """The `count` rows that are worth least. `protected` is a mask of rows that must stay."""
     latest_first = bank.last_posted.argsort(descending=True, stable=True)

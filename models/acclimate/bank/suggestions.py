@@ -20,7 +20,7 @@ def suggest_rows(bank: Bank, count: int) -> list[int]:
     covered = torch.zeros_like(reach[0])
     if bank.label_count:
         covered = affinity(features[rows], features[labelled], centre).amax(1).square()
-    doubt, taken = 1 - bank.confidence[rows], labelled[rows]
+    doubt, taken = 1 - bank.confidence[rows], (labelled | bank.is_unknown)[rows]
     picks = []
     for _ in range(min(count, int((~taken).sum()))):
         best = ((reach - covered).clamp_min_(0) @ doubt).masked_fill(taken, -1).argmax()

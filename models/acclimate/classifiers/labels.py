@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from functools import cached_property
 
 from acclimate.errors import LabelError
+from acclimate.options import UNKNOWN
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Labels:
         guesses = " or ".join(repr(self.names[self._by_name[name][0]]) for name in close)
         hint = f" (did you mean {guesses}?)" if close else ""
         raise LabelError(f"{label!r} is not one of the model's {len(self)} classes{hint}")
+
+    def is_unknown(self, label: str | int) -> bool:
+        """Whether it says "of no class". A class of the same name comes first."""
+        return _fold(str(label)) == UNKNOWN and not self.find_name(UNKNOWN)
 
     def has_moved(self, former: Mapping[int, str]) -> bool:
         """Whether any of these names is now at another index."""

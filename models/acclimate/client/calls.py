@@ -1,5 +1,6 @@
 """Each call of the HTTP API, written once for both clients."""
 
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import index
@@ -7,6 +8,7 @@ from typing import Any, TypedDict, Unpack
 from urllib.parse import quote
 
 import httpx
+from pydantic_core import to_json
 
 from acclimate import options
 from acclimate.client.exchange import Flow, exchange, parse
@@ -51,12 +53,14 @@ class Calls:
         stream: str = options.STREAM,
         top_k: int = options.TOP_K,
         explain: bool = False,
+        learn: bool = True,
     ) -> Flow[list[Prediction]]:
         """Sends any number of images, in order, as one request after another.
 
         The first request with an unreadable image raises; those before it have been answered.
         """
-        query, predictions = {"stream": stream, "top_k": top_k, "explain": explain}, []
+        query = {"stream": stream, "top_k": top_k, "explain": explain, "learn": learn}
+        predictions: list[Prediction] = []
         for part in self._split(as_batch(images)):
             try:
                 predictions += yield from self._predict_part(part, query)
@@ -79,10 +83,14 @@ class Calls:
         return parse(reply, StreamInfo)
 
     def suggest(
-        self, count: int = options.SUGGESTIONS, *, stream: str = options.STREAM
+        self,
+        count: int = options.SUGGESTIONS,
+        *,
+        stream: str = options.STREAM,
+        purpose: str = "teach",
     ) -> Flow[list[str]]:
-        """The ids that are most worth labelling, best first."""
-        query = {"stream": stream, "count": count}
+        """The ids whose labels would teach most, or for an "audit", would measure the gain."""
+        query = {"stream": stream, "count": count, "purpose": purpose}
         reply = yield from self._send("GET", "/feedback/suggestions", params=query)
         return parse(reply, list[str], "ids")
 
@@ -103,7 +111,10 @@ class Calls:
         self, stream: str = options.STREAM, **settings: Unpack[options.Overrides]
     ) -> Flow[StreamInfo]:
         """Creates the stream if it is new, and changes the given settings. Keeps the bank."""
-        return parse((yield from self._send("PUT", _locate(stream), json=settings)), StreamInfo)
+        # Sets and numpy's values become plain ones, and NaN a word that the server refuses.
+        text = to_json(settings, inf_nan_mode="strings", fallback=lambda value: value.tolist())
+        reply = yield from self._send("PUT", _locate(stream), json=json.loads(text))
+        return parse(reply, StreamInfo)
 
     def forget(self, stream: str = options.STREAM) -> Flow[None]:
         yield from self._send("DELETE", _locate(stream))

@@ -35,6 +35,20 @@ class Encoded:
     def is_exact(self) -> bool:
         return all(image.is_exact for image in self.images)
 
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(
+            [id_ for each in parts for id_ in each.ids],
+            torch.cat([each.logits for each in parts]),
+            torch.cat([each.source_features for each in parts]),
+            torch.cat([each.generic_features for each in parts]),
+            [crop for each in parts for crop in each.crops],
+            torch.cat(scores)
+            if (scores := [p.scores for p in parts if p.scores is not None])
+            else None,
+            [image for each in parts for image in each.images],
+        )
+
     def select(self, positions: Sequence[int]) -> Self:
         index = list(positions)
         # A list as an index is uploaded, and the upload waits for the device.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from acclimate.bank import State
+from acclimate.engines.encoder import Encoded
 from acclimate.learners import Batch, Learner
 from acclimate.learners.guard import Comparison, Record, find_harm
 from acclimate.options import StreamSettings
@@ -29,6 +30,18 @@ class Sample:
     opinion: Tensor
     is_fresh: bool
     """Repeats and near-duplicates are answered, but teach nothing."""
+
+
+def list_samples(batch: Encoded, rows: Tensor, opinions: Tensor, fresh: Tensor) -> list[Sample]:
+    """`rows` are the batch's in the bank, and `fresh` those of them that are new evidence."""
+    samples, unseen = [], set(fresh.tolist())
+    for at, row in enumerate(rows.tolist()):
+        parts = batch.crops[at], batch.logits[at], batch.source_features[at], opinions[at]
+        # Copies, or one gathered image would keep its whole batch in memory.
+        crop, logits, features, opinion = (each.clone() for each in parts)
+        samples.append(Sample(crop, logits, features, opinion, row in unseen))
+        unseen.discard(row)
+    return samples
 
 
 class OnlineLearning:

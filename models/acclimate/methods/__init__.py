@@ -6,16 +6,15 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from acclimate.bank import BankView, State
+from acclimate.bank import State
 from acclimate.bank.search import Search
+from acclimate.bank.views import BankView
 from acclimate.options import METHODS
 
 
 class Method(ABC):
     """One instance serves one stream."""
 
-    is_calibrated: ClassVar[bool] = False
-    """Whether its confidences are about as often right as they claim, and so estimate accuracy."""
     needs_source_features: ClassVar[bool]
     reads_renormalised: ClassVar[bool] = False
     """Whether it can use the bank's `renormalised_logits`, which cost a second forward pass."""
@@ -27,6 +26,8 @@ class Method(ABC):
     def __init__(self, bank: BankView, search: Search) -> None:
         self.bank = bank
         self.search = search
+        self.is_in_sequence = True
+        """Whether the rows that it is asked about came right after the bank's others."""
 
     @abstractmethod
     def predict(self, rows: Tensor) -> Tensor:
@@ -40,6 +41,13 @@ class Method(ABC):
     def wants_renormalised(self) -> bool:
         """Whether they are worth that cost for the images to come."""
         return False
+
+    @property
+    def trust(self) -> float:
+        """From 0 to 1: how far its latest answers rest on clusters that it has found reason to
+        trust. Such confidences are about as often right as they claim, and so estimate accuracy.
+        """
+        return 0.0
 
     def list_predictors(self) -> list[str]:
         """What its latest answers came from, beside the bank."""

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from acclimate.bank import Bank, State
-from acclimate.signals.drift import DriftDetector
+from acclimate.signals.drift import DriftDetector, compare_with_reference
+from acclimate.signals.estimates import estimate_accuracy
 from acclimate.signals.recent_answers import RecentAnswers
 from acclimate.types import Drift, Moment, Signals
 
@@ -26,6 +27,8 @@ class Monitor:
         self.changes = 0
         self.looked_at = 0
         """The stream's count of images at the last look."""
+        self.trust = 0.0
+        """The method's, at the last look."""
         self._bank = bank
         self._class_names = class_names
         self._drift = DriftDetector(bank)
@@ -34,7 +37,7 @@ class Monitor:
         """The bank's, at the last look."""
         self._repeated_share = 0.0
 
-    def update(self, images: int, is_calibrated: bool) -> None:
+    def update(self, images: int) -> None:
         # A young stream's figures move fast, and cost little.
         if images - self.looked_at < min(_IMAGES_A_LOOK, images / 8):
             return
@@ -45,7 +48,13 @@ class Monitor:
             self.changes += 1
             self._bank.changed_at = self._bank.clock
             self._change_points = [*self._change_points, images][-_CHANGE_POINTS_SHOWN:]
-        self._record(self._summarise(is_calibrated))
+        self._record(self._summarise())
+
+    def restart(self) -> None:
+        """For a copy of a stream, whose images are still compared with the original's."""
+        self.signals, self.history, self._change_points = None, [], []
+        self.changes = self.looked_at = 0
+        self._clock = self._bank.clock
 
     def count_bytes(self) -> int:
         return _BYTES_A_MOMENT * len(self.history)
@@ -63,26 +72,32 @@ class Monitor:
         }
         return notes, tensors
 
-    def load_state_dict(
-        self, notes: dict[str, Any], tensors: dict[str, Tensor], is_calibrated: bool
-    ) -> None:
+    def load_state_dict(self, notes: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self.looked_at, self.changes = notes["looked_at"], notes["changes"]
         self._change_points = notes["change_points"]
         self._clock, self._repeated_share = notes["clock"], notes["repeated_share"]
         self.history = [Moment(*values) for values in notes["history"]]
         self._drift.load_state_dict(notes["watch"], tensors)
-        self._summarise(is_calibrated)
+        if self.looked_at and self._bank:
+            self._summarise()
 
-    def _summarise(self, is_calibrated: bool) -> Signals:
+    def _summarise(self) -> Signals:
         recent = RecentAnswers(self._bank, self._class_names)
+        self.trust = float(self._bank.trust[recent.rows[-1]])
+        distance = round(self._drift.measure(), 4)
+        estimated, obstacle = estimate_accuracy(self._bank, recent.rows, distance)
         self.signals = Signals(
             window=len(recent),
-            drift=Drift(round(self._drift.measure(), 4), self.changes, self._change_points),
-            estimated_accuracy=recent.estimate_accuracy(is_calibrated),
+            drift=Drift(
+                distance, self.changes, self._change_points, *compare_with_reference(self._bank)
+            ),
+            estimated_accuracy=estimated,
             changed_share=recent.measure_changed_share(),
             class_mix=recent.list_class_mix(),
             commonest_changes=recent.list_commonest_changes(),
             repeated_share=self._repeated_share,
+            no_estimate_reason=obstacle,
+            unfamiliar_share=recent.measure_unfamiliar_share(),
         )
         return self.signals
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from acclimate.bank import Bank, State
+from acclimate.bank.probe import LEAST_SHIFT
 
 _RECENT_ROWS, _FEWEST_ROWS = 128, 32
 _ORIGIN_ROWS = 512
@@ -15,6 +16,9 @@ _LAGS = 8
 # In standard deviations. Even where one direction holds all the variance, chance passes it in
 # one test of 10,000.
 _ALARM = 10.0
+_COMPARED_ROWS = 96
+# Beyond chance. A reference that was drawn a little differently is no news.
+_LEAST_MIX_CHANGE = 0.15
 
 
 @dataclass
@@ -76,6 +80,33 @@ class DriftDetector:
     def _find_rows_after(self, mean: _Mean) -> Tensor:
         rows = self._bank.newest(self._bank.capacity)
         return rows[self._bank.arrival[rows] >= mean.clock]
+
+
+def compare_with_reference(bank: Bank) -> tuple[float | None, float | None, str | None]:
+    """How far the newest images are from the reference, how far their class mix is, and which of
+    the two differs. None with no reference, or too few images.
+    """
+    probe, reference = bank.probe, bank.reference
+    rows = bank.newest(_COMPARED_ROWS) if probe else bank.arrival[:0]
+    rows = rows[bank.arrival[rows] >= bank.own_since]
+    if not (probe and reference) or len(rows) < _FEWEST_ROWS:
+        return None, None, None
+    answers, classes = bank.logits[rows].argmax(1), bank.logits.shape[1]
+    mix, expected = (
+        each.bincount(minlength=classes) / len(each) for each in (answers, reference.label)
+    )
+    # Images of a class that the reference lacks are far from it, and are no shift.
+    is_known = torch.isin(answers, probe.classes)
+    if is_known.sum() >= _FEWEST_ROWS / 2:
+        rows, answers = rows[is_known], answers[is_known]
+    # The mean of a class with few reference images is itself uncertain.
+    sizes = reference.label.bincount(minlength=classes)[answers].clamp_min(1)
+    shares = answers.bincount(minlength=classes)[answers] / len(answers)
+    distance = probe.measure_shift(bank.generic_features[rows], float((shares / sizes).mean()))[1]
+    mix_change = float((mix - expected).abs().sum()) / 2
+    chance = float((expected * (1 - expected) / len(rows)).sqrt().sum())
+    kind = "class_mix" if mix_change > _LEAST_MIX_CHANGE + chance else "none"
+    return round(distance, 4), round(mix_change, 4), "images" if distance > LEAST_SHIFT else kind
 
 
 def _compare(earlier: _Mean, recent: Tensor) -> tuple[float, float]:

@@ -1,13 +1,18 @@
 """From a batch's class probabilities to predictions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from acclimate.classifiers.labels import Labels
 from acclimate.engines.encoder import Encoded
 from acclimate.types import ClassScore, Neighbour, Prediction
+
+_NEIGHBOURS_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,28 @@ class Answers:
     probabilities: Tensor
     """[batch, classes]"""
     neighbours: list[list[Neighbour] | None]
+    unfamiliar: Tensor
+    costs: Tensor | None
+    """[classes]: of missing each one."""
+
+    @property
+    def classes(self) -> Tensor:
+        """The answers with the least expected cost."""
+        return _weigh(self.probabilities, self.costs).argmax(1)
+
+    def select(self, positions: list[int]) -> Self:
+        neighbours = [self.neighbours[at] for at in positions]
+        chosen = self.probabilities[positions], neighbours, self.unfamiliar[positions]
+        return type(self)(*chosen, self.costs)
+
+
+def list_neighbours(say: Tensor, ids: Sequence[str]) -> list[list[Neighbour]]:
+    """`say` is [batch, rows], from a method's `explain`."""
+    say, found = say.topk(min(_NEIGHBOURS_SHOWN, len(ids)))
+    return [
+        [Neighbour(ids[row], weight) for weight, row in zip(*pair, strict=True) if weight]
+        for pair in zip(normalize(say, p=1).tolist(), found.tolist(), strict=True)
+    ]
 
 
 def build_predictions(
@@ -25,7 +52,8 @@ def build_predictions(
         is_untouched = probabilities.isclose(own, atol=1e-6).all(1, keepdim=True)
         own, probabilities = batch.scores, batch.scores.where(is_untouched, probabilities)
     sources = _rank(own, labels, top_k if shadow else 1)
-    adapted = _rank(probabilities, labels, 1 if shadow else top_k)
+    adapted = _rank(probabilities, labels, 1 if shadow else top_k, answers.costs)
+    unfamiliar = answers.unfamiliar.tolist()
     return [
         Prediction(
             id=id_,
@@ -35,18 +63,27 @@ def build_predictions(
             adapted=adapted[at][0],
             shadow=shadow,
             neighbours=answers.neighbours[at],
+            unfamiliar=round(unfamiliar[at], 4),
         )
         for at, (id_, top) in enumerate(zip(batch.ids, sources if shadow else adapted, strict=True))
     ]
 
 
-def _rank(probabilities: Tensor, labels: Labels, k: int) -> list[list[ClassScore]]:
+def _weigh(probabilities: Tensor, costs: Tensor | None) -> Tensor:
+    return probabilities if costs is None else probabilities * costs
+
+
+def _rank(
+    probabilities: Tensor, labels: Labels, k: int, costs: Tensor | None = None
+) -> list[list[ClassScore]]:
+    merits = _weigh(probabilities, costs)
     if k == 1:
-        confidences, classes = probabilities.max(1, keepdim=True)
+        classes = merits.argmax(1, keepdim=True)
     else:
-        # bf16 logits do tie. Unlike topk, a stable sort settles ties as max does.
-        confidences, classes = torch.sort(probabilities, dim=1, descending=True, stable=True)
+        # bf16 logits do tie. Unlike topk, a stable sort settles ties as argmax does.
+        classes = torch.sort(merits, dim=1, descending=True, stable=True).indices[:, :k]
+    confidences = probabilities.gather(1, classes)
     return [
         [ClassScore(labels.names[index], index, value) for index, value in zip(*row, strict=True)]
-        for row in zip(classes[:, :k].tolist(), confidences[:, :k].tolist(), strict=True)
+        for row in zip(classes.tolist(), confidences.tolist(), strict=True)
     ]

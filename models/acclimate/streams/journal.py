@@ -74,7 +74,7 @@ class Journal:
         due = [part for part, stamp in stamps.items() if self._stamps.get(part) != stamp]
         # A change of learner is written whole, or the head would name one over another's weights.
         bulk |= final or any(part.startswith(_WEIGHTS) for part in changes)
-        bulk |= any(part.startswith("unused-") for part in due)
+        bulk |= any(part.startswith(("unused-", "frozen/")) for part in due)
         head, columns = state["head"]
         rows = join_rows(columns, [int(part[4:]) for part in due if part.startswith("row/")])
         self._row_bytes += sum(map(len, rows.values()))

@@ -8,15 +8,24 @@ from typing import Any
 
 from PIL import Image
 
+from acclimate.bank import OF_NO_CLASS, State
 from acclimate.bank.suggestions import suggest_rows
 from acclimate.classifiers.export import export_model
 from acclimate.engines.devices import plain_modes
 from acclimate.engines.encoder import Encoded
 from acclimate.engines.runner import check_prepared
-from acclimate.errors import ModelError, SettingError
+from acclimate.errors import ModelError, SettingError, StateError, UnknownStreamError
 from acclimate.imaging import ImageInput, as_batch
 from acclimate.imaging.synthetic import draw_sample
-from acclimate.options import Overrides, PathLike, StreamSettings, check_range
+from acclimate.options import (
+    PURPOSES,
+    Overrides,
+    PathLike,
+    StreamSettings,
+    check_choice,
+    check_range,
+    check_stream_name,
+)
 from acclimate.signals import bank_map
 from acclimate.streams.answers import build_predictions
 from acclimate.streams.pool import StreamPool
@@ -56,17 +65,19 @@ class StreamManager:
         with plain_modes(self.encoder.device):
             return self.encoder.encode(prepared) if prepared else None
 
-    def answer(self, key: StreamKey, batch: Encoded, *, top_k: int, explain: bool) -> Outcome:
+    def answer(
+        self, key: StreamKey, batch: Encoded, *, top_k: int, explain: bool, learn: bool = True
+    ) -> Outcome:
         check_range("top_k", top_k, 1)
         _check_finite(batch)
-        with self._open(self.pool.use(key, create=True)) as stream:
-            shadow = self.is_shadow(key)
+        with self._open(self.pool.use(key, create=True) if learn else self._peek(key)) as stream:
+            shadow = bool(stream.overrides.get("shadow", self.read_shadow(key.owner)))
             if shadow and not batch.is_exact:
                 # The stream was in a store, or has just been switched.
                 _check_finite(batch := self.encoder.encode_exactly(batch))
             before = stream.monitor.changes
-            answers = stream.answer(batch, explain=explain)
-            if self.options.thumbnails:
+            answers = stream.answer(batch, explain=explain, learn=learn)
+            if self.options.thumbnails and learn:
                 stream.thumbnails.add(batch, stream.bank)
             steps = stream.learning.take_outcomes() if stream.learning else []
             change_points = stream.monitor.changes - before
@@ -75,8 +86,7 @@ class StreamManager:
         return Outcome(predictions, steps, change_points)
 
     def feedback(self, key: StreamKey, labels: Mapping[str, str | int | None]) -> StreamInfo:
-        find = self.encoder.source.labels.index
-        classes = {id_: None if label is None else find(label) for id_, label in labels.items()}
+        classes = {id_: self._read_label(label) for id_, label in labels.items()}
         with self._open(self.pool.change(key)) as stream:
             stream.set_labels(classes)
         return self.resolve(key.owner, stream.describe())
@@ -87,9 +97,22 @@ class StreamManager:
         given = {name: value for name, value in changes.items() if value is not None}
         if (shadow := given.get("shadow")) not in (None, True, False, "default"):
             raise SettingError(f"shadow must be True, False or 'default', not {shadow!r}.")
+        if not isinstance(frozen := given.get("frozen", False), bool):
+            raise SettingError(f"frozen must be True or False, not {frozen!r}.")
         self.factory.check_method(self.factory.config.defaults.override(given).method)
+        original = given.pop("copy_of", None)
+        # Before this stream's lock is taken, since nothing may hold two.
+        parts = None if original is None else self._copy_state(key, original)
         with self._open(self.pool.change(key, create=True)) as stream:
-            stream.configure(given)
+            # The same request may come twice.
+            if parts and (stream.copy_of != original or stream.images):
+                if stream.bank:
+                    raise SettingError(
+                        f"copy_of would overwrite what {key.name!r} has learned: delete that "
+                        "stream first, or choose a new name."
+                    )
+                stream.copy_from(original, parts)
+            stream.configure(given, self.encoder.source.labels)
         return self.resolve(key.owner, stream.describe())
 
     def forget(self, key: StreamKey) -> None:
@@ -118,8 +141,11 @@ class StreamManager:
             changes |= {"steps": 0, "rollbacks": 0, "learner_in_use": False}
         return replace(info, **changes)
 
-    def suggest(self, key: StreamKey, count: int) -> list[StoredImage]:
+    def suggest(self, key: StreamKey, count: int, purpose: str = "teach") -> list[StoredImage]:
         check_range("count", count, 1)
+        if check_choice("purpose", purpose, PURPOSES) == "audit":
+            with self._open(self.pool.change(key)) as stream:
+                return stream.bank.describe_rows(stream.draw_audit(count))
         with self._open(self.pool.read(key)) as stream:
             return stream.bank.describe_rows(suggest_rows(stream.bank, count))
 
@@ -197,6 +223,34 @@ class StreamManager:
     def _open(self, opening: contextlib.AbstractContextManager[Stream]) -> Iterator[Stream]:
         with plain_modes(self.encoder.device), opening as stream:
             yield stream
+
+    @contextlib.contextmanager
+    def _peek(self, key: StreamKey) -> Iterator[Stream]:
+        """A stream that does not exist is not made to."""
+        with contextlib.ExitStack() as stack:
+            try:
+                stream = stack.enter_context(self.pool.read(key))
+            except (UnknownStreamError, StateError) as error:
+                stream = self.factory.create(check_stream_name(key.name))
+                # One that cannot be read may be in shadow mode.
+                stream.configure({"shadow": isinstance(error, StateError) or None})
+            yield stream
+
+    def _copy_state(self, key: StreamKey, original: object) -> dict[str, State]:
+        if not isinstance(original, str) or original == key.name:
+            raise SettingError(f"copy_of must name another stream, not {original!r}.")
+        try:
+            # As a change, which fails where a read would give an empty stand-in.
+            with self._open(self.pool.change(StreamKey(key.owner, original))) as stream:
+                return stream.copy_state()
+        except UnknownStreamError:
+            raise SettingError(f"copy_of names {original[:200]!r}, which is no stream.") from None
+
+    def _read_label(self, label: str | int | None) -> int | None:
+        labels = self.encoder.source.labels
+        if label is None:
+            return None
+        return OF_NO_CLASS if labels.is_unknown(label) else labels.index(label)
 
     def _try_image(self, image: Image.Image) -> None:
         batch = self.encode(image, exact=self.read_shadow(""))

@@ -48,6 +48,16 @@ class Renormalisation:
             part = positions[start : start + LARGEST_PASS]
             self._run(rows[part], torch.stack([crops[at] for at in part]), is_fresh[rows[part]])
 
+    def infer(self, bank: Bank, rows: Tensor, crops: Sequence[Tensor]) -> None:
+        """Notes the outputs in another bank, and leaves the statistics as they are."""
+        if self._count < _FEWEST:
+            return
+        for part, images in zip(
+            rows.split(LARGEST_PASS), torch.stack(list(crops)).split(LARGEST_PASS), strict=True
+        ):
+            if outputs := self._try_pass(images, part < 0, 0.0):
+                bank.note_renormalised(part, outputs[0])
+
     def count_bytes(self) -> int:
         return 0 if self._moments is None else self._moments.nbytes
 
@@ -63,16 +73,20 @@ class Renormalisation:
         count = self._count + (int(counted.sum()) if self._count < _MOST else 0)
         if not count:
             return
-        # The nth image weighs n: the first ones reached the later layers badly normalised.
-        weight = 1 - (self._count / count) ** 2
+        if outputs := self._try_pass(crops, counted, 1 - self._count / count):
+            logits, self._moments = outputs
+            self._count, self._last_run = count, self._bank.clock
+            if count >= _FEWEST:
+                self._bank.note_renormalised(rows, logits)
+
+    def _try_pass(
+        self, crops: Tensor, counted: Tensor, weight: float
+    ) -> tuple[Tensor, Tensor] | None:
         try:
             logits, moments = self._renormaliser.run(crops, counted, self._moments, weight)
         except (RuntimeError, MemoryError) as error:
             logger.warning(
                 "The renormalised model failed (%s): using the frozen one.", first_line(error)
             )
-            return
-        if moments.isfinite().all():
-            self._moments, self._count, self._last_run = moments, count, self._bank.clock
-            if count >= _FEWEST:
-                self._bank.note_renormalised(rows, logits)
+            return None
+        return (logits, moments) if moments.isfinite().all() else None

@@ -1,35 +1,40 @@
 """One flow of related images, with its own bank, method and learner."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
-from acclimate.bank import Bank, LearnedView, State
+from acclimate.bank import Bank, State
 from acclimate.bank.reference import Reference
 from acclimate.bank.search import Search, search_torch
+from acclimate.bank.views import LearnedView
 from acclimate.classifiers.labels import Labels
 from acclimate.engines.encoder import Encoded
 from acclimate.engines.renormaliser import Renormaliser
+from acclimate.errors import SettingError
 from acclimate.learners.guard import SECOND_OPINION, Record
-from acclimate.learners.online import CreateLearner, OnlineLearning, Sample
+from acclimate.learners.online import CreateLearner, OnlineLearning, list_samples
 from acclimate.methods import Method, find_method
-from acclimate.options import BANK_CAPACITY, NO_LEARNER, StreamSettings
+from acclimate.options import BANK_CAPACITY, DEFAULT, NO_LEARNER, StreamSettings
 from acclimate.signals import Monitor
-from acclimate.signals.recent_answers import measure_accuracy
-from acclimate.streams.answers import Answers
+from acclimate.signals.audit import Audit
+from acclimate.signals.status import find_status
+from acclimate.signals.unfamiliarity import find_limit, limit_confidence, measure_unfamiliarity
+from acclimate.streams.answers import Answers, list_neighbours
+from acclimate.streams.class_settings import CLASS_SETTINGS, ClassSettings
 from acclimate.streams.renormalisation import Renormalisation
+from acclimate.streams.snapshot import Snapshot
 from acclimate.streams.thumbnails import Thumbnails
-from acclimate.types import MeasuredAccuracy, Neighbour, StreamInfo
+from acclimate.types import MeasuredAccuracy, StreamInfo
 
 # Bounds the memory that a method needs for one call.
 _LARGEST_PART = 256
-_NEIGHBOURS_SHOWN = 10
 # The Python objects around the tensors.
-_BYTES_A_STREAM, _BYTES_AN_ID = 16_384, 200
+_BYTES_A_STREAM = 16_384
 
 
 class _MethodKey(NamedTuple):
@@ -40,6 +45,15 @@ class _MethodKey(NamedTuple):
     @property
     def part(self) -> str:
         return f"{'learned-method' if self.learned else 'method'}/{self.name}"
+
+
+class _Reading(NamedTuple):
+    """What a method made of some rows of a bank."""
+
+    bank: Bank
+    rows: Tensor
+    method: Method
+    probabilities: Tensor
 
 
 @dataclass(frozen=True)
@@ -61,34 +75,83 @@ class Stream:
         self.bank = Bank(config.bank_capacity, config.reference)
         self.methods: dict[_MethodKey, Method] = {}
         self.learning: OnlineLearning | None = None
-        self.renormalisation = config.renormaliser and Renormalisation(
-            self.bank, config.renormaliser
-        )
+        self.renormalisation = self._start_renormalisation()
         self.monitor = Monitor(self.bank, config.class_names)
         self.thumbnails = Thumbnails()
         self.images = self.changed = 0
         self.measured_accuracy: MeasuredAccuracy | None = None
+        self.harm: str | None = None
+        """What the labels showed, if they have put the stream into shadow mode."""
+        self._judged_since = 0
+        """The bank's clock when the user last overruled that."""
+        self.snapshot: Snapshot | None = None
+        """While it is frozen, answers come from this, and its own bank serves only the signals."""
+        self.copy_of: str | None = None
         self.overrides: dict[str, Any] = {}
         self.settings = StreamSettings()
+        self.class_settings = ClassSettings(len(config.class_names))
         self._unused_learners: dict[str, State] = {}
         """The weights of learners that the server's options have turned off."""
         self._use_overrides({})
 
-    def configure(self, changes: Mapping[str, Any]) -> None:
+    def configure(self, changes: Mapping[str, Any], labels: Labels | None = None) -> None:
         """Naming a learner discards what any other has learned."""
-        overrides = self.overrides | {n: new for n, new in changes.items() if new is not None}
-        if changes.get("shadow") == "default":
+        given = {name: new for name, new in changes.items() if new is not None}
+        known = self.class_settings.change(given, labels or Labels(self._config.class_names))
+        is_frozen = given.pop("frozen", bool(self.snapshot))
+        overrides = self.overrides | {n: new for n, new in given.items() if n not in CLASS_SETTINGS}
+        if given.get("shadow") == DEFAULT:
             del overrides["shadow"]
-        learner = changes.get("learner")
-        if learner not in (None, self.settings.learner) and changes.get("learning_rate") is None:
+        learner = given.get("learner")
+        if learner not in (None, self.settings.learner) and "learning_rate" not in given:
             overrides.pop("learning_rate", None)
+        if is_frozen and self.snapshot:
+            self._check_unchanged(self._config.defaults.override(overrides), known)
         self._use_overrides(overrides)
         if learner:
             self._unused_learners = {}
+        if (known.classes, known.priors) != (
+            self.class_settings.classes,
+            self.class_settings.priors,
+        ):
+            self.methods = {}
+        self.class_settings = known
+        if self.harm and given.get("shadow", True) is not True:
+            self.harm, self._judged_since = None, self.bank.clock
+        if is_frozen and not self.snapshot:
+            # Or a restart with other options would change its answers.
+            self.overrides |= {"method": self.settings.method, "learner": self.settings.learner}
+            self.snapshot = self._take_snapshot().detach()
+        self.snapshot = self.snapshot if is_frozen else None
+
+    def copy_from(self, name: str, parts: Mapping[str, State]) -> None:
+        """Takes over what another stream has learned, and its settings, but not its record."""
+        shadow = self.overrides.get("shadow")
+        self.load_state_dict(parts)
+        self.copy_of, self.images, self.changed = name, 0, 0
+        self.harm = self.measured_accuracy = None
+        self.bank.disown_rows()
+        self.monitor.restart()
+        self.configure({"shadow": shadow})
+
+    def copy_state(self) -> dict[str, State]:
+        return copy.deepcopy(self.state_dict())
 
     def set_labels(self, classes: Mapping[str, int | None]) -> None:
         self.bank.set_labels(classes)
-        self.measured_accuracy = measure_accuracy(self.bank)
+        if not self.bank:
+            return
+        audit = Audit(self.bank)
+        self.measured_accuracy = audit.measure(self._config.class_names)
+        costs = self.class_settings.list_costs(self.bank.logits)
+        if not self.harm and (harm := audit.find_harm(self._judged_since, costs)):
+            self.harm, self.overrides = harm, self.overrides | {"shadow": True}
+
+    def draw_audit(self, count: int) -> list[int]:
+        """Rows whose labels would measure the gain."""
+        rows = Audit(self.bank).draw(count) if self.bank else []
+        self._measure_accuracy()
+        return rows
 
     def state_dict(self) -> dict[str, State]:
         """By part. The tensors are not copies, but `configure` and `set_labels` leave them be."""
@@ -102,10 +165,15 @@ class Stream:
             "images": self.images,
             "changed": self.changed,
             "label_names": self._name_labels(),
+            "class_settings": self.class_settings.save(),
+            "harm": self.harm,
+            "judged_since": self._judged_since,
+            "copy_of": self.copy_of,
         }
         parts = {key.part: method.save() for key, method in self.methods.items()}
         parts |= {f"unused-learner/{name}": each for name, each in self._unused_learners.items()}
-        if self.monitor.looked_at:
+        parts |= self.snapshot.state_dict() if self.snapshot else {}
+        if self.bank:
             parts["monitor"] = self.monitor.state_dict()
         if self.renormalisation and self.bank:
             parts["renormalisation"] = self.renormalisation.state_dict()
@@ -131,6 +199,10 @@ class Stream:
         )
         self.bank.load_state_dict(head, {n: t for n, t in tensors.items() if n != "advantages"})
         self.images, self.changed = head["images"], head["changed"]
+        self.harm, self._judged_since = head.get("harm"), head.get("judged_since", 0)
+        self.copy_of, count = head.get("copy_of"), self.class_settings.count
+        self.class_settings = ClassSettings.load(count, head.get("class_settings", {}))
+        self.snapshot = Snapshot.load(parts, self.bank.reference) if Snapshot.is_in(parts) else None
         self._follow_names({int(at): name for at, name in head["label_names"].items()})
         if not (has_same_learner := stored["learner"] == self.settings.learner):
             self.bank.forget_learned()
@@ -143,113 +215,175 @@ class Stream:
             for key in {_MethodKey(name, False), _MethodKey(name, has_same_learner)}:
                 if key.part in parts:
                     self.find_method(name, learned=key.learned).load(*parts[key.part])
+        self.renormalisation = self._start_renormalisation()
         if self.renormalisation and "renormalisation" in parts:
             self.renormalisation.load_state_dict(*parts["renormalisation"])
+        monitor = Monitor(self.bank, self._config.class_names)
         if "monitor" in parts:
-            self.monitor.load_state_dict(*parts["monitor"], self._is_calibrated)
+            monitor.load_state_dict(*parts["monitor"])
+        self.monitor = monitor
 
     def count_bytes(self) -> int:
-        held = sum(column.nbytes for column in self.bank.columns.values())
+        held = self.bank.count_bytes() + (self.snapshot.count_bytes() if self.snapshot else 0)
         held += sum(method.count_bytes() for method in self.methods.values())
         held += self.learning.count_bytes() if self.learning else 0
         held += sum(t.nbytes for _, each in self._unused_learners.values() for t in each.values())
         held += self.renormalisation.count_bytes() if self.renormalisation else 0
         held += self.monitor.count_bytes() + self.thumbnails.size
-        return held + _BYTES_A_STREAM + _BYTES_AN_ID * len(self.bank)
+        return held + _BYTES_A_STREAM
 
     def describe(self) -> StreamInfo:
-        learning = self.learning
-        is_learned = bool(learning and learning.in_use)
-        method = self.methods.get(_MethodKey(self.settings.method, is_learned))
-        return StreamInfo(
+        learning, key, snapshot = self.learning, self._method_in_use, self.snapshot
+        method = self.methods.get(key)
+        known = self.class_settings.describe(self._config.class_names)
+        info = StreamInfo(
             name=self.name,
-            bank_size=len(self.bank),
+            bank_size=len(snapshot.bank if snapshot else self.bank),
             bank_capacity=self.bank.capacity,
-            labels=self.bank.label_count,
+            labels=self.bank.label_count + self.bank.unknown_count,
             images=self.images,
             changed=self.changed,
             **vars(self.settings),
             steps=learning.steps if learning else 0,
             rollbacks=learning.rollbacks if learning else 0,
-            learner_in_use=is_learned,
+            learner_in_use=key.learned,
             predictors=method.list_predictors() if method else ["source"],
             own_shadow=self.overrides.get("shadow"),
-            overrides=sorted(self.overrides),
+            overrides=sorted([*self.overrides, *filter(known.get, known)]),
             signals=self.monitor.signals,
             measured_accuracy=self.measured_accuracy,
+            **known,
+            frozen=bool(snapshot),
+            copy_of=self.copy_of,
         )
+        status, reason = find_status(info, self.harm, self.monitor.trust)
+        return replace(info, status=status, reason=reason)
 
-    def answer(self, batch: Encoded, *, explain: bool = False) -> Answers:
-        """Stores the batch, and answers it."""
-        neighbours: list[list[Neighbour] | None] = [[] if explain else None for _ in batch.ids]
-        answers = batch.logits.softmax(1)
-        source_classes = answers.argmax(1)
+    def answer(self, batch: Encoded, *, explain: bool = False, learn: bool = True) -> Answers:
+        """Stores the batch, and answers it. Without `learn`, nothing of the stream changes."""
+        known = self.class_settings
         # An image with a non-finite feature is not stored, and keeps the source's answer.
-        parts = torch.cat([answers, batch.source_features, batch.generic_features], dim=1)
+        answers = Answers(
+            known.widen(known.narrow(batch.logits).softmax(1)),
+            [[] if explain else None for _ in batch.ids],
+            batch.logits.new_ones(len(batch)),
+            known.list_costs(batch.logits),
+        )
+        parts = torch.cat([answers.probabilities, batch.source_features, batch.generic_features], 1)
         usable = parts.isfinite().all(1).nonzero().flatten().tolist()
         step = min(_LARGEST_PART, self.bank.largest_batch)
         for start in range(0, len(usable), step):
             positions = usable[start : start + step]
-            rows, method, answers[positions] = self._answer_part(batch.select(positions))
-            self.bank.note_adapted(rows, answers[positions])
-            self.monitor.update(self.images + positions[-1] + 1, self._is_calibrated)
+            part = batch.select(positions)
+            reading = self._learn(part) if learn and not self.snapshot else self._consult(part)
+            bank, rows, method, found = reading
+            weighed = known.apply_priors(found, bank)
+            answers.unfamiliar[positions], doubt = measure_unfamiliarity(
+                bank, rows, found.argmax(1)
+            )
+            limit = find_limit(part.logits.softmax(1).amax(1), doubt)
+            answers.probabilities[positions] = known.widen(
+                limit_confidence(known.narrow(weighed), limit)
+            )
             if explain:
-                for position, found in zip(positions, self._explain(method, rows), strict=True):
-                    neighbours[position] = found
-        self.images += len(batch)
-        self.changed += int((answers.argmax(1) != source_classes).sum())
-        return Answers(answers, neighbours)
+                shown = list_neighbours(method.explain(rows), bank.ids)
+                for position, neighbours in zip(positions, shown, strict=True):
+                    answers.neighbours[position] = neighbours
+            if learn:
+                self._record(part, reading, answers.select(positions), positions[-1] + 1)
+        if learn:
+            self.images += len(batch)
+            self.changed += int((answers.classes != batch.logits.argmax(1)).sum())
+        return answers
 
     def find_method(self, name: str, *, learned: bool = False) -> Method:
         if (key := _MethodKey(name, learned)) not in self.methods:
-            bank = LearnedView(self.bank) if learned else self.bank
-            self.methods[key] = find_method(name)(bank, self._config.search)
+            self.methods[key] = self._create_method(key, self.bank)
         return self.methods[key]
 
-    def _answer_part(self, batch: Encoded) -> tuple[Tensor, Method, Tensor]:
-        clock, method = self.bank.clock, self.find_method(self.settings.method)
-        rows = self.bank.add(batch)
-        if self.renormalisation:
-            used = map(self.find_method, self._list_used_methods())
-            if readers := [each for each in used if each.reads_renormalised]:
-                self.renormalisation.observe(
-                    rows,
-                    batch.crops,
-                    clock,
-                    wanted=any(each.wants_renormalised for each in readers),
-                    in_use=any("renormalised" in each.list_predictors() for each in readers),
-                )
-        answers = method.predict(rows)
-        # The frozen model's, so that a learner has no say in which rows the bank keeps.
-        self.bank.note_answers(rows, answers)
-        if not self.learning:
-            return rows, method, answers
-        second = self.find_method(SECOND_OPINION)
-        opinions = answers if second is method else second.predict(rows)
-        outputs = self.learning.observe(self._list_samples(batch, rows, opinions, clock))
-        if not self.learning.in_use:
-            return rows, method, answers
-        self.bank.note_learned(rows, *outputs)
-        method = self.find_method(self.settings.method, learned=True)
-        return rows, method, method.predict(rows)
-
-    def _list_samples(
-        self, batch: Encoded, rows: Tensor, opinions: Tensor, clock: int
-    ) -> list[Sample]:
-        """`clock` is the bank's from before the batch."""
-        fresh = set(rows[self.bank.is_fresh_since(clock)[rows]].tolist())
-        samples = []
-        for at, row in enumerate(rows.tolist()):
-            parts = batch.crops[at], batch.logits[at], batch.source_features[at], opinions[at]
-            # Copies, or one gathered image would keep its whole batch in memory.
-            crop, logits, features, opinion = (each.clone() for each in parts)
-            samples.append(Sample(crop, logits, features, opinion, row in fresh))
-            fresh.discard(row)
-        return samples
-
     @property
-    def _is_calibrated(self) -> bool:
-        return find_method(self.settings.method).is_calibrated
+    def _method_in_use(self) -> _MethodKey:
+        return _MethodKey(self.settings.method, bool(self.learning and self.learning.in_use))
+
+    def _create_method(self, key: _MethodKey, bank: Bank) -> Method:
+        view = self.class_settings.view(LearnedView(bank) if key.learned else bank)
+        return find_method(key.name)(view, self._config.search)
+
+    def _start_renormalisation(self) -> Renormalisation | None:
+        renormaliser = self._config.renormaliser
+        return Renormalisation(self.bank, renormaliser) if renormaliser else None
+
+    def _learn(self, batch: Encoded) -> _Reading:
+        bank, clock, widen = self.bank, self.bank.clock, self.class_settings.widen
+        method, rows = self.find_method(self.settings.method), bank.add(batch)
+        used = map(self.find_method, self._list_used_methods())
+        if self.renormalisation and (readers := [each for each in used if each.reads_renormalised]):
+            self.renormalisation.observe(
+                rows,
+                batch.crops,
+                clock,
+                wanted=any(each.wants_renormalised for each in readers),
+                in_use=any("renormalised" in each.list_predictors() for each in readers),
+            )
+        answers = widen(method.predict(rows))
+        # The frozen model's, so that a learner has no say in which rows the bank keeps.
+        bank.note_answers(rows, answers)
+        if not self.learning:
+            return _Reading(bank, rows, method, answers)
+        second = self.find_method(SECOND_OPINION)
+        opinions = answers if second is method else widen(second.predict(rows))
+        fresh = rows[bank.is_fresh_since(clock)[rows]]
+        outputs = self.learning.observe(list_samples(batch, rows, opinions, fresh))
+        if not self.learning.in_use:
+            return _Reading(bank, rows, method, answers)
+        bank.note_learned(rows, *outputs)
+        method = self.find_method(self.settings.method, learned=True)
+        return _Reading(bank, rows, method, widen(method.predict(rows)))
+
+    def _consult(self, batch: Encoded) -> _Reading:
+        """Answers from a copy of the bank."""
+        snapshot = self.snapshot or self._take_snapshot()
+        key = self._method_in_use if snapshot.bank else _MethodKey("source", False)
+        bank, rows = snapshot.bank.copy_with(batch)
+        if key.learned and self.learning:
+            bank.note_learned(rows, *self.learning.learner.infer(torch.stack(list(batch.crops))))
+        method = self._create_method(key, bank)
+        method.is_in_sequence = False
+        if snapshot.method[0]:
+            method.load(*snapshot.method)
+        if self.renormalisation and method.wants_renormalised:
+            self.renormalisation.infer(bank, rows, batch.crops)
+        answers = self.class_settings.widen(method.predict(rows))
+        # If a refit was due, a frozen stream pays for it only once.
+        snapshot.method = method.save()
+        return _Reading(bank, rows, method, answers)
+
+    def _take_snapshot(self) -> Snapshot:
+        method = self.methods.get(self._method_in_use)
+        return Snapshot(self.bank, method.save() if method else ({}, {}))
+
+    def _record(self, batch: Encoded, reading: _Reading, answers: Answers, so_far: int) -> None:
+        """Notes the answers for the signals. `so_far` counts the images of this call."""
+        bank, rows, looked_at = self.bank, reading.rows, self.monitor.looked_at
+        if self.snapshot:
+            bank.note_answers(rows := bank.add(batch), reading.probabilities)
+        classes = answers.classes
+        bank.note_adapted(rows, classes, reading.probabilities.gather(1, classes[:, None])[:, 0])
+        bank.unfamiliar[rows], bank.trust[rows] = answers.unfamiliar, reading.method.trust
+        self.monitor.update(self.images + so_far)
+        if self.monitor.looked_at != looked_at:
+            self._measure_accuracy()
+
+    def _measure_accuracy(self) -> None:
+        names = self._config.class_names
+        self.measured_accuracy = Audit(self.bank).measure(names) if self.bank.label_count else None
+
+    def _check_unchanged(self, settings: StreamSettings, known: ClassSettings) -> None:
+        old, new = vars(self.settings) | vars(self.class_settings), vars(settings) | vars(known)
+        if changed := [name for name in old if old[name] != new[name]]:
+            raise SettingError(
+                f"The stream {self.name!r} is frozen: set frozen to false to change {changed[0]}."
+            )
 
     def _use_overrides(self, overrides: dict[str, Any]) -> None:
         settings, create = self._config.defaults.override(overrides), self._config.create_learner
@@ -270,25 +404,22 @@ class Stream:
         return {self.settings.method, SECOND_OPINION} if self.learning else {self.settings.method}
 
     def _name_labels(self) -> dict[int, str]:
-        """The name of each class that has been given as feedback."""
-        names, bank = self._config.class_names, self.bank
-        given = bank.label[bank.is_labelled].unique().tolist() if bank.label_count and names else []
-        return {index: names[index] for index in given}
+        """The name of each class that has been given as feedback, or in a setting."""
+        names, given = self._config.class_names, self.class_settings.list_named()
+        for bank in self._list_labelled_banks():
+            given.update(bank.label[bank.is_labelled].unique().tolist())
+        return {index: names[index] for index in sorted(given)} if names else {}
 
     def _follow_names(self, former: Mapping[int, str]) -> None:
-        """Labels are stored as indices, and the user may since have reordered the names."""
-        if labelled := self._name_labels():
-            moves, old = Labels(self._config.class_names).follow(former, labelled), self.bank.label
-            self.bank.replace_labels(old.new_tensor([moves.get(at, at) for at in old.tolist()]))
-        self.measured_accuracy = measure_accuracy(self.bank)
+        """Classes are stored as indices, and the user may since have reordered the names."""
+        if named := self._name_labels():
+            moves = Labels(self._config.class_names).follow(former, named)
+            self.class_settings = self.class_settings.renumber(moves)
+            for bank in self._list_labelled_banks():
+                moved = [moves.get(index, index) for index in bank.label.tolist()]
+                bank.replace_labels(bank.label.new_tensor(moved))
+        self._measure_accuracy()
 
-    def _explain(self, method: Method, rows: Tensor) -> list[list[Neighbour]]:
-        say, found = method.explain(rows).topk(min(_NEIGHBOURS_SHOWN, len(self.bank)))
-        return [
-            [
-                Neighbour(self.bank.ids[row], weight)
-                for weight, row in zip(*pair, strict=True)
-                if weight
-            ]
-            for pair in zip(normalize(say, p=1).tolist(), found.tolist(), strict=True)
-        ]
+    def _list_labelled_banks(self) -> list[Bank]:
+        banks = [self.bank, self.snapshot.bank] if self.snapshot else [self.bank]
+        return [bank for bank in banks if bank.label_count]

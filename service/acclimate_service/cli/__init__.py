@@ -81,6 +81,23 @@ def _options(kind: Any, *, skip: Collection[str] = (), from_environment: bool = 
     return lambda command: reduce(lambda inner, outer: outer(inner), added, command)
 
 
+def _number_by_class(flag: str, name: str, meaning: str) -> Decorator:
+    def read(text: str) -> tuple[str, float]:
+        label, equals, number = text.rpartition("=")
+        if not equals:
+            raise ValueError("write a class and a number, as in defect=0.5")
+        return label, float(number)
+
+    def gather(_: object, __: object, pairs: list[tuple[str, float]]) -> dict[str, float]:
+        if len(dict(pairs)) < len(pairs):
+            raise click.BadParameter("it names a class twice")
+        return dict(pairs)
+
+    return click.option(
+        flag, name, multiple=True, type=read, callback=gather, metavar="NAME=NUMBER", help=meaning
+    )
+
+
 def _take(kind: Any, given: dict[str, Any]) -> Any:
     """Builds a dataclass from the options of the same names, and removes them from `given`."""
     return kind(**{field.name: given.pop(field.name) for field in dataclasses.fields(kind)})
@@ -180,6 +197,15 @@ def adapt(folder: Path, out: Path, **given: Any) -> None:
 @click.option("--severity", type=click.IntRange(1, 5), help="[default: 3, or 5 with --ramp]")
 @click.option("--ramp", is_flag=True, help="Rise from clean to --severity through each domain.")
 @click.option("--unlabelled", is_flag=True, help="Do not read subfolders as classes.")
+@click.option(
+    "--unknown",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Images of none of the model's classes, to mix into each domain.",
+)
+@click.option("--orders", type=_COUNT, help="Orders to judge by.  [default: up to 5; 1 with --url]")
+@click.option("--class", "classes", multiple=True, metavar="NAME", help="One that can occur.")
+@_number_by_class("--prior", "priors", "A class's expected share.")
+@_number_by_class("--cost", "costs", "What it costs to miss a class; by default 1.")
 @click.option("--limit", type=_COUNT, help="Images a domain, drawn at random.")
 @click.option("--seed", type=click.IntRange(min=0), default=0)
 @click.option("--batch-size", type=click.IntRange(1, MAX_IMAGES), default=32)
@@ -209,6 +235,9 @@ def adapt(folder: Path, out: Path, **given: Any) -> None:
 )
 @click.option("--json", "json_path", type=_OUTPUT, help="Write the report as JSON; - is stdout.")
 @click.option("--plot", "plot_path", type=_OUTPUT, help="Draw accuracy over time (PNG, SVG, PDF).")
+@click.option("--csv", "csv_path", type=_OUTPUT, help="Write a row for each image.")
+@click.option("--html", "html_path", type=_OUTPUT, help="Write a report with pictures.")
+@click.option("--fail-on-harm", is_flag=True, help="Exit with 3 if the verdict is harm.")
 @click.pass_context
 def replay(context: click.Context, /, url: str | None, api_key: str | None, **given: Any) -> None:
     """Stream folders of images at a model, and report its accuracy and speed.
@@ -223,23 +252,26 @@ def replay(context: click.Context, /, url: str | None, api_key: str | None, **gi
     from acclimate_service.cli.replay.remote import RemoteTarget
 
     retry_seconds = given.pop("retry_seconds")
+    own = {name: value for name in ("classes", "priors", "costs") if (value := given.pop(name))}
+    # Each order is more load on a server that may be live.
+    given["orders"] = given["orders"] or (1 if url else None)
     pick = partial(_take, given=given)
     run = partial(replay, pick(Scenario), pick(Load), pick(Feedback), pick(Outputs))
     if not url:
-        run(partial(_load_local_target, given), given["reference"])
+        run(partial(_load_local_target, given, own), given["reference"])
         return
     typed = [n for n in given if context.get_parameter_source(n) == ParameterSource.COMMANDLINE]
     if fixed := [name for name in typed if name not in StreamSettings.__dataclass_fields__]:
         flag = "--" + fixed[0].replace("_", "-")
         raise SettingError(f"The server at --url has its own {flag}: leave one of the two out.")
-    settings = {name: given[name] for name in typed}
+    settings = {name: given[name] for name in typed} | own
     run(partial(RemoteTarget, url, api_key=api_key, retry_seconds=retry_seconds, settings=settings))
 
 
-def _load_local_target(given: dict[str, Any]) -> "Target":
+def _load_local_target(given: dict[str, Any], own: dict[str, Any]) -> "Target":
     from acclimate_service.cli.replay.local import LocalTarget
 
-    return LocalTarget(Settings(**given))
+    return LocalTarget(Settings(**given), own)
 
 
 def main() -> None:

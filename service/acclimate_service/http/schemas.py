@@ -1,7 +1,7 @@
 """The shapes of requests and replies, as the OpenAPI docs show them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -40,10 +40,14 @@ class ListQuery(Strict):
 class PredictQuery(StreamQuery):
     top_k: int = Field(options.TOP_K, ge=1, description="How many classes to list in `top`.")
     explain: bool = Field(False, description="Add the neighbours that decided each answer.")
+    learn: bool = Field(True, description="With false, the images leave no trace in the stream.")
 
 
 class SuggestionsQuery(StreamQuery):
     count: int = Field(options.SUGGESTIONS, ge=1, le=256)
+    purpose: Literal["teach", "audit"] = Field(
+        "teach", description="An audit is a random sample of the changed answers."
+    )
 
 
 class Suggestions(BaseModel):
@@ -55,7 +59,8 @@ class Suggestions(BaseModel):
 class TrueLabel(Strict):
     id: str
     label: Annotated[str, Field(max_length=1024)] | StrictInt | None = Field(
-        description="A class's name, WordNet id or index; null withdraws the image's label."
+        description="A class's name, WordNet id or index, or `unknown` for an image of no class. "
+        "null withdraws the image's label."
     )
 
 
@@ -77,7 +82,18 @@ class PredictReply(BaseModel):
     predictions: list[Prediction]
 
 
+_STREAM_ONLY = {
+    "classes": "The classes that can occur.",
+    "priors": "The expected share of each class.",
+    "costs": "What it costs to miss each class; by default 1.",
+    "frozen": "Keep answering as now, and learn nothing.",
+    "copy_of": "Start a new stream from what this one has learned.",
+}
+
+
 def _describe_override(name: str) -> Any:
+    if name in _STREAM_ONLY:
+        return Field(None, description=_STREAM_ONLY[name])
     details = options.Options.__dataclass_fields__[name].metadata
     examples = list(details.get("choices", ())) or None
     return Field(None, description=details["meaning"], examples=examples)

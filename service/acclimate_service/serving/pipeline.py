@@ -54,6 +54,7 @@ class Pipeline:
         *,
         top_k: int,
         explain: bool = False,
+        learn: bool = True,
         place: Awaitable[object] | None = None,
     ) -> list[Prediction]:
         """An item may be the error that reading it raised, to be reported with the others.
@@ -63,15 +64,20 @@ class Pipeline:
         pool, run = self.manager.pool, partial(self._workers.run, key)
         with self.admission.admit(key, len(images)), queued as earlier_changes:
             async with self.health.watch():
-                with self.metrics.stage_seconds.labels("decode").time():
-                    prepared = await self._prepare(images, exact=self.manager.is_shadow(key))
-                batch = await asyncio.wrap_future(self._batcher.encode(prepared))
+                batch = await self.encode(images, exact=self.manager.is_shadow(key))
                 await earlier_changes
                 if key not in pool.streams:
                     # Only the stream itself can say whether the batch completes a step.
                     await run(lambda: "slow", partial(pool.preload, key))
-                answer = partial(self._answer, key, batch, top_k, explain)
+                answer = partial(
+                    self._answer, key, batch, top_k=top_k, explain=explain, learn=learn
+                )
                 return await run(partial(self._choose_worker, key, len(batch)), answer)
+
+    async def encode(self, images: Images, *, exact: bool) -> Encoded:
+        with self.metrics.stage_seconds.labels("decode").time():
+            prepared = await self._prepare(images, exact=exact)
+        return await asyncio.wrap_future(self._batcher.encode(prepared))
 
     async def change(self, call: Callable[..., T], key: StreamKey, *arguments: Any) -> T:
         """Calls a method of the manager, after the stream's earlier batches and changes."""
@@ -99,11 +105,9 @@ class Pipeline:
         gathered = stream.learning.gathered if stream and stream.learning else 0
         return "step" if gathered + images >= settings.step_images else "slow"
 
-    def _answer(
-        self, key: StreamKey, batch: Encoded, top_k: int, explain: bool
-    ) -> list[Prediction]:
+    def _answer(self, key: StreamKey, batch: Encoded, **options: Any) -> list[Prediction]:
         with self.metrics.stage_seconds.labels("label").time():
-            outcome = self.manager.answer(key, batch, top_k=top_k, explain=explain)
+            outcome = self.manager.answer(key, batch, **options)
         self.metrics.count_outcome(outcome)
         return outcome.predictions
 

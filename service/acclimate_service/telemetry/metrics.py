@@ -61,6 +61,11 @@ class Metrics:
             "Rows in all banks in memory.",
             lambda: sum(len(each.bank) for each in list(pool.streams.values())),
         )
+        gauge(
+            "harmed_streams",
+            "Streams in memory that labels have put back to the model's own answers.",
+            lambda: sum(bool(each.harm) for each in list(pool.streams.values())),
+        )
         gauge("stream_bytes", "Memory that streams hold.", lambda: pool.bytes_held)
         gauge("ready", "0 once the models fail on every input.", is_ready)
         store_gauge("store_failing", "1 while it cannot be written.", lambda p: p.health.is_failing)

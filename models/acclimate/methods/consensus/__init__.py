@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acclimate.bank import BankView, State
+from acclimate.bank import State
 from acclimate.bank.geometry import affinity, find_centre
 from acclimate.bank.retention import limit_recent
 from acclimate.bank.search import Search
+from acclimate.bank.views import BankView
 from acclimate.methods import Method
 from acclimate.methods.consensus.constants import Constants
 from acclimate.methods.consensus.ensemble import Ensemble
@@ -29,7 +30,7 @@ _FEWEST_AFTER_A_CHANGE = 16
 
 class Consensus(Method):
     constants = Constants()
-    is_calibrated = reads_renormalised = True
+    reads_renormalised = True
 
     def __init__(self, bank: BankView, search: Search) -> None:
         super().__init__(bank, search)
@@ -70,6 +71,10 @@ class Consensus(Method):
     @property
     def wants_renormalised(self) -> bool:
         return not self._refit or self._refit.ensemble.wants_renormalised
+
+    @property
+    def trust(self) -> float:
+        return self._refit.statistics.fit_share if self._refit else 0.0
 
     def list_predictors(self) -> list[str]:
         ensemble = self._refit.ensemble if self._refit else Ensemble()
@@ -132,7 +137,7 @@ class Consensus(Method):
         if not statistics.fit_share:
             return refit
         beliefs = Beliefs(features, self._evidence[rows])
-        fit, scores = Fit.train(beliefs, len(window), statistics.balance, constants)
+        fit, scores = Fit.train(beliefs, len(window), statistics.balance, constants, bank.priors)
         return replace(refit, fit=fit, runs=Runs.find(scores[-len(window) :].argmax(1)))
 
     def _update_evidence(
@@ -140,7 +145,8 @@ class Consensus(Method):
     ) -> None:
         """A row's evidence is settled once the row is in the middle of a full window."""
         bank, last = self.bank, self._refit
-        self._evidence = bank.grow(self._evidence if last else bank.logits[:0])
+        # A copy, since a snapshot may share the old tensor.
+        self._evidence = bank.grow(self._evidence.clone() if last else bank.logits[:0])
         unsettled = bank.arrival >= (last.clock if last else 0)
         is_full = window == min(self.constants.window, limit_recent(bank.capacity)) < len(rows)
         unsettled[rows[-window // 2 if is_full else -window :]] = True
@@ -152,7 +158,7 @@ class Consensus(Method):
         is_new = bank.is_fresh_since(refit.clock)
         needed = is_new.clone()
         needed[rows] = True
-        if refit.runs:
+        if runs := self.is_in_sequence and refit.runs:
             needed[bank.newest(len(rows) + CONTEXT_ROWS)] = True
         group = needed.nonzero().flatten()
         group = group[bank.arrival[group].argsort()]
@@ -162,9 +168,9 @@ class Consensus(Method):
         scores, membership = fit.score(Beliefs(features, statistics.weigh(logits)), is_new[group])
         # Only a source that is sure of an image, on a stream where it often is, has a say here.
         scores += constants.source_weight * statistics.margin * logits.softmax(1).square()
-        if refit.runs:
+        if runs:
             affinities = affinity(features, features, refit.centre)
-            scores += constants.run_weight * refit.runs.lean(
+            scores += constants.run_weight * runs.lean(
                 scores, affinities, bank.is_near_duplicate[group]
             )
         asked = torch.searchsorted(bank.arrival[group], bank.arrival[rows])

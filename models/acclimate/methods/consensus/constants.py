@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from acclimate.methods.consensus.gates import GATES, Gate
+from acclimate.bank.probe import LEAST_SHIFT
+from acclimate.gates import Gate, load_gates
+
+GATES = load_gates("acclimate.methods.consensus")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,8 +18,7 @@ class Constants:
     gates: Mapping[str, Gate] = field(default_factory=lambda: GATES)
     label_weight: float = 2.0
     """On a gate's log-odds, of each label that sides with its predictor or against it."""
-    least_shift: float = 0.2
-    """The distance from the reference, in units of its spread, that counts as a shift."""
+    least_shift: float = LEAST_SHIFT
     least_change: float = 0.06
     """The share of answers that the renormalised model must change to be worth its cost."""
     patience: float = 24.0

@@ -6,8 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from acclimate.bank import BankView
-from acclimate.methods.consensus.probe import Probe
+from acclimate.bank.views import BankView
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +31,7 @@ class Ensemble:
 
     @classmethod
     def start(cls, bank: BankView) -> Self:
-        probe = Probe.find(bank.reference)
+        probe = bank.probe
         return cls(since=bank.changed_at, probe_checksum=probe.checksum if probe else 0.0)
 
     def suits(self, bank: BankView) -> bool:
@@ -41,7 +40,7 @@ class Ensemble:
 
     def predict(self, bank: BankView, rows: Tensor) -> Tensor:
         frozen = bank.logits[rows]
-        probe = Probe.find(bank.reference) if self.has_probe else None
+        probe = bank.probe if self.has_probe else None
         if not (self.is_renormalised or probe):
             return frozen
         logits = frozen

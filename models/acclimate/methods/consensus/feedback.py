@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
-from acclimate.bank import BankView
 from acclimate.bank.geometry import affinity
+from acclimate.bank.views import BankView
 from acclimate.methods.consensus.constants import Constants
 from acclimate.methods.consensus.ensemble import Ensemble
 

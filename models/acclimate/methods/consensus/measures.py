@@ -11,12 +11,6 @@ from acclimate.bank.geometry import multiply
 _TINY = 1e-4
 
 
-def measure_margin(logits: Tensor) -> float:
-    """The median lead of the first logit over the second."""
-    first, second = logits.topk(2).values.T
-    return max(float((first - second).median()), _TINY)
-
-
 def measure_spread(logits: Tensor) -> float:
     """How much the logits differ from image to image."""
     return max(float(_centre(logits).norm(dim=1).mean()), _TINY)

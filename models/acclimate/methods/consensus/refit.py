@@ -5,7 +5,8 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from acclimate.bank import BankView, State
+from acclimate.bank import State
+from acclimate.bank.views import BankView
 from acclimate.methods.consensus.constants import Constants
 from acclimate.methods.consensus.ensemble import Ensemble
 from acclimate.methods.consensus.feedback import LabelledRows

@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from acclimate.bank import BankView
+from acclimate.bank.geometry import measure_margin
+from acclimate.bank.probe import Probe
+from acclimate.bank.views import BankView
+from acclimate.gates import find_log_odds
 from acclimate.methods.consensus import measures
 from acclimate.methods.consensus.constants import Constants
 from acclimate.methods.consensus.ensemble import Ensemble
-from acclimate.methods.consensus.gates import find_log_odds
-from acclimate.methods.consensus.measures import measure_margin
-from acclimate.methods.consensus.probe import Probe
 
 _WINDOW = 256
 # The gates were fitted on 32 images and more, of which a few can be near-duplicates.
@@ -32,7 +32,7 @@ class Candidate:
 
 
 def choose_ensemble(bank: BankView, constants: Constants) -> Ensemble:
-    rows, probe = _list_window(bank), Probe.find(bank.reference)
+    rows, probe = _list_window(bank), bank.probe
     if len(rows) < _FEWEST_ROWS:
         return Ensemble.start(bank)
     candidates = list_candidates(bank, constants)
@@ -70,7 +70,7 @@ def choose_ensemble(bank: BankView, constants: Constants) -> Ensemble:
 
 def list_candidates(bank: BankView, constants: Constants) -> dict[str, Candidate]:
     """By the name of their gate. The bank has at least a few rows."""
-    rows, probe = _list_window(bank), Probe.find(bank.reference)
+    rows, probe = _list_window(bank), bank.probe
     found: dict[str, Candidate] = {}
     is_shifted = not probe or _is_shifted(bank, probe, rows, constants)
     if probe and len(known := _keep_known(bank, probe, rows)) >= _FEWEST_ROWS:

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 
-from acclimate.bank import UNLABELLED, BankView
+from acclimate.bank import UNLABELLED
 from acclimate.bank.geometry import multiply
 from acclimate.bank.search import Search
+from acclimate.bank.views import BankView
+from acclimate.gates import find_log_odds
 from acclimate.methods.consensus.constants import Constants
-from acclimate.methods.consensus.gates import find_log_odds
 from acclimate.options import FEWEST_TO_ADAPT
 
 RAMP = (-1.5, 1.5)

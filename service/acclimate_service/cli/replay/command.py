@@ -11,27 +11,38 @@ from pathlib import Path
 import click
 from tqdm import tqdm
 
-from acclimate import AcclimateError, Decoding, Folder, Labels, SettingError
+from acclimate import AcclimateError, Decoding, Folder, Labels, ModelInfo, SettingError
+from acclimate.options import NO_LEARNER
 from acclimate_service.cli.banner import describe_model
 from acclimate_service.cli.replay.feedback import Feedback, Labeller
 from acclimate_service.cli.replay.load import Load, Record, Sender
 from acclimate_service.cli.replay.plan import Item, Scenario
-from acclimate_service.cli.replay.report import build_report, format_report
+from acclimate_service.cli.replay.report import Report, build_report
 from acclimate_service.cli.replay.target import Target
+from acclimate_service.cli.replay.text import format_report
+from acclimate_service.cli.replay.verdict import HARM
 
 _STDOUT = Path("-")
+# 1 is an error, and 2 a wrong command line.
+_EXIT_ON_HARM = 3
+_ORDERS, _ORDERS_IF_SLOW, _MANY_IMAGES = 5, 3, 4000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Outputs:
     json_path: Path | None = None
     plot_path: Path | None = None
+    csv_path: Path | None = None
+    html_path: Path | None = None
+    fail_on_harm: bool = False
 
     def __post_init__(self) -> None:
         # Checked now, so that a long run is not lost to a typo.
         if self.plot_path and self.plot_path.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise SettingError(f"Cannot draw to {self.plot_path}: end it in .png, .svg or .pdf.")
-        for path in (self.json_path, self.plot_path):
+        if _STDOUT in (self.csv_path, self.html_path):
+            raise SettingError("Only --json can go to standard output: name a file.")
+        for path in (self.json_path, self.plot_path, self.csv_path, self.html_path):
             if path and path != _STDOUT and not os.access(f"{path.parent}/.", os.W_OK):
                 raise SettingError(f"Cannot write {path}: choose a writable folder that exists.")
 
@@ -47,23 +58,41 @@ def replay(
     folders = scenario.scan()
     if reference is not None:
         _check_apart(reference, folders)
-    if feedback.feedback_share and not any(folder.class_names for folder in folders):
-        raise SettingError("--feedback needs true labels: give a folder with class folders.")
-    labels, items, record = asyncio.run(_send(connect(), scenario, folders, load, feedback))
-    if not record.answers:
+    needs_labels = {"--feedback": feedback.feedback_share, "--fail-on-harm": outputs.fail_on_harm}
+    for flag in filter(needs_labels.get, needs_labels):
+        if not any(folder.class_names for folder in folders):
+            raise SettingError(f"{flag} needs true labels: give a folder with class folders.")
+    model, records = asyncio.run(_send(connect(), scenario, folders, load, feedback))
+    if not (record := records[0]).answers:
         causes = [*record.errors, *(f"{path}: {why}" for path, why in record.skipped.items())]
         raise AcclimateError(f"No image was answered ({causes[0]}).")
     for folder in folders:
         record.skipped.update(folder.skipped)
-    report = build_report(items, record, labels.names)
+    for later in records[1:]:
+        record.errors.update({f"in a later order: {why}": n for why, n in later.errors.items()})
+    report = build_report(records, Labels(model.labels, model.aliases))
+    _write(report, record, model, outputs)
+    if outputs.fail_on_harm and (report.errors or not report.verdict):
+        raise AcclimateError("Harm cannot be ruled out: requests failed, or too few have a class.")
+    if outputs.fail_on_harm and report.verdict and report.verdict.result == HARM:
+        raise SystemExit(_EXIT_ON_HARM)
+
+
+def _write(report: Report, record: Record, model: ModelInfo, outputs: Outputs) -> None:
     click.echo(format_report(report), err=outputs.json_path == _STDOUT)
     if outputs.json_path:
         with click.open_file(outputs.json_path, "w") as file:
             click.echo(json.dumps(dataclasses.asdict(report), indent=2), file)
-    if outputs.plot_path:
-        from acclimate_service.cli.replay.plot import draw_replay
+    if not (outputs.plot_path or outputs.csv_path or outputs.html_path):
+        return
+    from acclimate_service.cli.replay import exports, plot
 
-        draw_replay(items, record.answers, outputs.plot_path)
+    if outputs.plot_path:
+        plot.draw_replay(record.answered).savefig(outputs.plot_path)
+    if outputs.csv_path:
+        exports.write_csv(record.answered, model.labels, outputs.csv_path)
+    if outputs.html_path:
+        exports.write_html(report, record.answered, model, outputs.html_path)
 
 
 def _check_apart(reference: str, folders: Sequence[Folder]) -> None:
@@ -80,12 +109,24 @@ def _check_apart(reference: str, folders: Sequence[Folder]) -> None:
 
 async def _send(
     target: Target, scenario: Scenario, folders: Sequence[Folder], load: Load, feedback: Feedback
-) -> tuple[Labels, list[Item], Record]:
+) -> tuple[ModelInfo, list[Record]]:
     async with contextlib.aclosing(target):
         model = await target.describe_model()
         click.echo(describe_model(model), err=True)
         labels = Labels(model.labels, model.aliases)
         items = scenario.plan(folders, labels, Decoding(model.bit_depth, model.bands))
-        labeller = Labeller(feedback, classes=len(labels), seed=scenario.seed)
-        with tqdm(total=len(items), unit="image", leave=False) as bar:
-            return labels, items, await Sender(target, items, load, labeller, bar.update).run()
+        orders, records = load.orders or _choose_orders(items, load, model), list[Record]()
+        with tqdm(total=orders * len(items), unit="image", leave=False) as bar:
+            while len(records) < orders and all(each.answers for each in records):
+                target.start_order(number := len(records), orders)
+                sent = scenario.reorder(items, number) if number else items
+                labeller = Labeller(feedback, classes=len(labels), seed=scenario.seed + number)
+                records.append(await Sender(target, sent, load, labeller, bar.update).run())
+        return model, records
+
+
+def _choose_orders(items: Sequence[Item], load: Load, model: ModelInfo) -> int:
+    is_load_test = load.rate or load.concurrency
+    if load.stream or is_load_test or all(item.class_index is None for item in items):
+        return 1
+    return _ORDERS_IF_SLOW if len(items) > _MANY_IMAGES or model.learner != NO_LEARNER else _ORDERS

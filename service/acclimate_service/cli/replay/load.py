@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from acclimate import AcclimateError, BadImagesError, ImageError, SettingError
+from acclimate import AcclimateError, BadImagesError, ImageError, SettingError, StreamInfo
 from acclimate_service.cli.replay.feedback import Labeller
 from acclimate_service.cli.replay.plan import Item
 from acclimate_service.cli.replay.target import Answer, Target
@@ -18,6 +18,7 @@ _BATCHES_READ_AHEAD = 4
 
 Batch = dict[int, bytes]
 """Encoded images, by their position in the plan."""
+Answered = Sequence[tuple[Item, Answer]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,16 +28,20 @@ class Load:
     stream: str | None = None
     concurrency: int | None = None
     rate: float | None = None
+    orders: int | None = None
 
     def __post_init__(self) -> None:
         if self.rate and self.concurrency:
             raise SettingError("Give either --rate or --concurrency, not both.")
         if self.stream and self.streams > 1:
             raise SettingError("Give either --stream or --streams, not both.")
+        if self.stream and (self.orders or 1) > 1:
+            raise SettingError("Each of --orders needs a new stream: leave --stream out.")
 
 
 @dataclass
 class Record:
+    items: Sequence[Item]
     answers: dict[int, Answer] = field(default_factory=dict)
     """By position in the plan."""
     latencies: list[float] = field(default_factory=list)
@@ -48,6 +53,12 @@ class Record:
     seconds: float = 0.0
     largest_lag: float = 0.0
     """At a fixed rate: the longest that this process itself was late with a request."""
+    streams: list[StreamInfo] = field(default_factory=list)
+    """As they were at the end."""
+
+    @property
+    def answered(self) -> Answered:
+        return [(self.items[at], answer) for at, answer in sorted(self.answers.items())]
 
 
 class Sender:
@@ -64,11 +75,19 @@ class Sender:
         self._load = load
         self._labeller = labeller
         self._progress = progress
-        self._record = Record()
+        self._record = Record(items)
 
     async def run(self) -> Record:
+        async with self._open_streams() as streams:
+            await self._send_all(streams)
+            with contextlib.suppress(AcclimateError):
+                for name in streams:
+                    self._record.streams.append(await self._target.describe(name))
+        return self._record
+
+    async def _send_all(self, streams: Sequence[str]) -> None:
         slots = asyncio.Semaphore(self._load.concurrency or 1)
-        async with self._open_streams() as streams, asyncio.TaskGroup() as requests:
+        async with asyncio.TaskGroup() as requests:
             number, started = 0, 0.0
             async for batch in self._read_batches():
                 started = started or time.perf_counter()
@@ -85,7 +104,6 @@ class Sender:
                 request = requests.create_task(self._send(batch, stream, due, started))
                 request.add_done_callback(lambda _: slots.release())
                 number += 1
-        return self._record
 
     @contextlib.asynccontextmanager
     async def _open_streams(self) -> AsyncIterator[list[str]]:

@@ -4,8 +4,8 @@ import io
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import product
+from dataclasses import dataclass, replace
+from itertools import groupby, product
 from pathlib import Path
 
 from acclimate import (
@@ -17,6 +17,7 @@ from acclimate import (
     encode_image,
     scan_folder,
 )
+from acclimate.options import UNKNOWN
 from acclimate_service.cli.replay.corruptions import (
     LARGEST_SIDE,
     SEVERITY,
@@ -35,6 +36,8 @@ class Item:
     severity: int
     seed: int
     decoding: Decoding
+    is_unknown: bool = False
+    """Whether it is of none of the model's classes."""
 
     def read(self) -> bytes:
         """The file as it is stored, or its corrupted pixels in a lossless format."""
@@ -57,6 +60,7 @@ class Scenario:
     unlabelled: bool = False
     limit: int | None = None
     seed: int = 0
+    unknown: Path | None = None
 
     def scan(self) -> list[Folder]:
         """Finds the images, and makes every check that needs no model."""
@@ -67,7 +71,9 @@ class Scenario:
         for folder in folders:
             if self.order == "rsut" and folder.class_names is None:
                 raise SettingError(f"--order rsut needs class folders, and {folder.root} has none.")
-        return folders
+        return (
+            [self._add_unknown(each, self.unknown) for each in folders] if self.unknown else folders
+        )
 
     def plan(self, folders: Sequence[Folder], labels: Labels, decoding: Decoding) -> list[Item]:
         rng = random.Random(self.seed)
@@ -75,16 +81,39 @@ class Scenario:
         domains = list(product(folders, self.corruptions or ["none"]))
         items = []
         for (folder, corruption), name in zip(domains, _name_domains(domains), strict=True):
-            classes = folder.class_indices(labels)
+            classes = _match_classes(folder, labels)
             positions = self._arrange(folder, rng)
             for step, at in enumerate(positions):
                 severity = (peak + 1) * step // len(positions) if self.ramp else peak
-                truth = classes[at] if classes else None
-                seed = rng.getrandbits(32)
-                items.append(
-                    Item(folder.paths[at], name, truth, corruption, severity, seed, decoding)
-                )
+                truth, seed = classes[at] if classes else None, rng.getrandbits(32)
+                item = Item(folder.paths[at], name, truth, corruption, severity, seed, decoding)
+                items.append(replace(item, is_unknown=bool(classes) and truth is None))
         return items
+
+    def reorder(self, items: Sequence[Item], number: int) -> list[Item]:
+        """The same images, in another order of the same kind."""
+        rng, reordered = random.Random(f"{self.seed} {number}"), []
+        for _, group in groupby(items, lambda item: item.domain):
+            domain = list(group)
+            classes = list(dict.fromkeys(item.class_index for item in domain))
+            keys = [classes.index(item.class_index) for item in domain]
+            positions = arrange(keys, "sorted" if self.order == "sorted" else "iid", rng)
+            # A ramp stays where it is.
+            pairs = zip(positions, domain, strict=True)
+            reordered += [replace(domain[at], severity=item.severity) for at, item in pairs]
+        return reordered
+
+    @staticmethod
+    def _add_unknown(folder: Folder, root: Path) -> Folder:
+        if folder.class_names is None:
+            raise SettingError(f"--unknown needs class folders beside it: {folder.root} has none.")
+        added = scan_folder(root, unlabelled=True)
+        return Folder(
+            folder.root,
+            [*folder.paths, *added.paths],
+            [*folder.class_names, *[UNKNOWN] * len(added.paths)],
+            {**folder.skipped, **added.skipped},
+        )
 
     def _arrange(self, folder: Folder, rng: random.Random) -> list[int]:
         # With no classes, `sorted` goes by file name, which is often the order of capture.
@@ -93,6 +122,13 @@ class Scenario:
         if self.limit and self.limit < len(positions):
             return [positions[at] for at in sorted(rng.sample(range(len(positions)), self.limit))]
         return positions
+
+
+def _match_classes(folder: Folder, labels: Labels) -> list[int | None]:
+    """None for an image of no class. The list is empty for an unlabelled folder."""
+    known = [name for name in set(folder.class_names or ()) if not labels.is_unknown(name)]
+    indices = replace(folder, class_names=known).class_indices(labels) or []
+    return list(map(dict(zip(known, indices, strict=True)).get, folder.class_names or ()))
 
 
 def _name_domains(domains: Sequence[tuple[Folder, str]]) -> Iterator[str]:

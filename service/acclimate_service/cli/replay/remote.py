@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from acclimate import AsyncClient, ModelInfo, RequestError, SettingError
+from acclimate import AsyncClient, ModelInfo, RequestError, SettingError, StreamInfo
 from acclimate_service.cli.replay.target import Answer
 from acclimate_service.settings import MAX_IMAGES
 
@@ -23,8 +23,14 @@ class RemoteTarget:
         except RequestError as error:
             raise SettingError(f"{error} Check that `acclimate serve` runs at --url.") from error
 
+    def start_order(self, number: int, orders: int) -> None:
+        """A server keeps no outputs from one order for the next."""
+
     async def open_stream(self, stream: str) -> None:
         await self._client.configure(stream, **self._settings)
+
+    async def describe(self, stream: str) -> StreamInfo:
+        return await self._client.describe(stream)
 
     async def predict(self, images: Sequence[bytes], stream: str) -> list[Answer]:
         return list(map(Answer.of, await self._client.predict(images, stream=stream, top_k=1)))

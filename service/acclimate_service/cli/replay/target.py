@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
-from acclimate import ModelInfo, Prediction
+from acclimate import ModelInfo, Prediction, StreamInfo
 
 
 @dataclass(frozen=True)
@@ -12,10 +12,21 @@ class Answer:
     id: str
     source: int
     adapted: int
+    source_confidence: float
+    adapted_confidence: float
+    unfamiliar: float
 
     @classmethod
     def of(cls, prediction: Prediction) -> Self:
-        return cls(prediction.id, prediction.source.class_index, prediction.adapted.class_index)
+        source, adapted = prediction.source, prediction.adapted
+        return cls(
+            prediction.id,
+            source.class_index,
+            adapted.class_index,
+            source.confidence,
+            adapted.confidence,
+            prediction.unfamiliar,
+        )
 
 
 class Target(Protocol):
@@ -23,7 +34,12 @@ class Target(Protocol):
 
     async def describe_model(self) -> ModelInfo: ...
 
+    def start_order(self, number: int, orders: int) -> None:
+        """Each order sends the same images."""
+
     async def open_stream(self, stream: str) -> None: ...
+
+    async def describe(self, stream: str) -> StreamInfo: ...
 
     async def predict(self, images: Sequence[bytes], stream: str) -> list[Answer]: ...
 

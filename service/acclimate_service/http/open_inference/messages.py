@@ -35,6 +35,7 @@ OUTPUTS = {
     **_list_scores("source_", lambda each: each.source),
     **_list_scores("adapted_", lambda each: each.adapted),
     "id": Output("BYTES", lambda each: each.id),
+    "unfamiliar": Output("FP32", lambda each: each.unfamiliar),
 }
 
 

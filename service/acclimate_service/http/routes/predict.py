@@ -34,7 +34,9 @@ async def predict(
             uploads = await parse_body(pipeline, uploads, read_json)
         if not (images := [upload.content for upload in uploads]):
             raise BadRequestError("The request has no images: try curl -F images=@photo.jpg.")
-        work = pipeline.predict(images, key, top_k=query.top_k, explain=query.explain, place=place)
+        work = pipeline.predict(
+            images, key, top_k=query.top_k, explain=query.explain, learn=query.learn, place=place
+        )
         try:
             predictions = await while_connected(request, work)
         except BadImagesError as error:
@@ -53,9 +55,11 @@ async def take_feedback(feedback: schemas.Feedback, query: OneStream, caller: Ca
 async def suggest_images(
     query: Annotated[schemas.SuggestionsQuery, Query()], caller: Caller
 ) -> schemas.Suggestions:
-    """The images that are most worth labelling."""
-    images = await caller.pipeline.read(
-        caller.manager.suggest, caller.key(query.stream), query.count
+    """The images whose labels would teach most, or would measure the gain."""
+    # An audit's sample is stored.
+    call = caller.pipeline.change if query.purpose == "audit" else caller.pipeline.read
+    images = await call(
+        caller.manager.suggest, caller.key(query.stream), query.count, query.purpose
     )
     return schemas.Suggestions(stream=query.stream, ids=[each.id for each in images], images=images)
 

@@ -9,12 +9,13 @@ export function showSignals(info) {
     info.method, `${info.bank_size.toLocaleString("en")} in the bank`];
   if (info.learner !== "none") facts.push(`${count(info.steps, "step")}, ${info.rollbacks} undone`);
   if (signals?.repeated_share > 0.5) facts.push(`${percent(signals.repeated_share)} of the latest images are repeats`);
+  if (info.reason) facts.push(info.reason);
   byId("stream-facts").textContent = facts.join(" · ");
   const estimate = (kind, title, found = estimated?.[kind]) => [
     html("span", { class: `key ${kind}` }, title),
     found ? `≈ ${percent(found.accuracy)}` : "–",
     found ? `estimate, ± ${Math.round(100 * found.error)} points`
-      : estimated ? "estimated only with consensus" : "too few images",
+      : signals?.no_estimate_reason ?? "too few images",
   ];
   showTiles(byId("stream-tiles"), [
     ["Images", info.images.toLocaleString("en"), `${count(signals?.drift.changes ?? 0, "change point")}`],

@@ -1,6 +1,6 @@
 """A linear probe: ridge regression from the reference's generic features to its labels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 from weakref import WeakKeyDictionary
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
 
-from acclimate.bank.geometry import multiply
+from acclimate.bank.geometry import measure_margin, multiply
 from acclimate.bank.reference import Reference
-from acclimate.methods.consensus.measures import measure_margin
 
+LEAST_SHIFT = 0.2
+"""The distance from the reference, in units of its spread, that counts as a shift."""
 _PENALTY = 2.0
 _TEMPERATURES = torch.logspace(-1.5, 0, 31).tolist()
 _LABEL_SMOOTHING = 0.02
@@ -36,6 +37,8 @@ class Probe:
     """The expected squared error of `centre`, as a share of `variance`."""
     source_margin: float
     """The source's, on the reference."""
+    error: float
+    """The share of the reference that it gets wrong, each image being left out in turn."""
 
     @classmethod
     def find(cls, reference: Reference | None) -> "Probe | None":
@@ -49,16 +52,28 @@ class Probe:
         """Differs with the reference's images, and with their labels."""
         return float(self.weights.abs().sum(0) @ (1.0 + self.classes))
 
+    def restrict(self, classes: Tensor) -> "Probe | None":
+        """For these classes alone, in rising order and numbered from 0."""
+        kept = torch.isin(self.classes, classes)
+        if kept.sum() < 2:
+            return None
+        renumbered = torch.searchsorted(classes, self.classes[kept])
+        return replace(self, classes=renumbered, weights=self.weights[:, kept])
+
     def predict(self, features: Tensor) -> Tensor:
         return (features - self.centre) @ self.weights
 
-    def measure_shift(self, features: Tensor) -> tuple[float, float]:
+    def measure_shift(
+        self, features: Tensor, mean_error: float | None = None
+    ) -> tuple[float, float]:
         """How far the images' mean is from the reference's, in units of the reference's spread:
         along the class means, and across them. No class mix can cause the second.
+        `mean_error` is the reference's for the images' own mix, where that is known.
         """
         gap = features.mean(0) - self.centre
         along = float((self.class_span @ gap).square().sum())
-        chance = float(features.var(0).sum()) / len(features) + self.mean_error * self.variance
+        error = self.mean_error if mean_error is None else mean_error
+        chance = float(features.var(0).sum()) / len(features) + error * self.variance
         across = max(0.0, float(gap.square().sum()) - along - chance)
         return (along / self.variance) ** 0.5, (across / self.variance) ** 0.5
 
@@ -93,4 +108,5 @@ class Probe:
             variance,
             float(shares.square().sum()),
             measure_margin(reference.logits[:, classes]),
+            float((held_out.argmax(1) != truth).float() @ shares[:, 0]),
         )

@@ -1,0 +1,1 @@
+"""Refits the signals that need no labels, and scores them."""

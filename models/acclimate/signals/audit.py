@@ -1,0 +1,145 @@
+"""What labels prove: the gain of the adapted answers over the model's own, and any harm.
+
+Each image is judged by the answer that it first got. An unchanged answer makes no difference, so
+the gain is the share of changed answers, times their mean outcome: 1 if the change fixed an error,
+-1 if it made one, and 0 if both answers were wrong.
+"""
+
+import random
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from acclimate.bank import Bank
+from acclimate.bank.retention import limit_awaited
+from acclimate.signals.confidence_sequence import bound_mean
+from acclimate.types import ClassRecall, Gain, MeasuredAccuracy
+
+_CLASSES_SHOWN = 32
+# With fewer that confirm an answer, the labels are someone's corrections, and no fair sample.
+_LEAST_CONFIRMED = 0.2
+
+
+class Audit:
+    """Of a bank as it is now."""
+
+    def __init__(self, bank: Bank) -> None:
+        self._bank = bank
+        self._source, self._adapted = bank.logits.argmax(1), bank.first_adapted
+        self._is_own = bank.arrival >= bank.own_since
+        self._is_changed = self._is_own & (self._source != self._adapted)
+        self._is_judged = self._is_own & (bank.is_labelled | bank.is_unknown)
+        self._is_drawn = bank.audit_share > 0
+        self._outcome = (self._adapted == bank.label).float() - (self._source == bank.label).float()
+
+    def draw(self, count: int) -> list[int]:
+        """Rows to label. Those that were drawn before and still lack a label come first."""
+        bank, frame = self._bank, self._find_frame()
+        rows = bank.is_awaited.nonzero().flatten().tolist()
+        changed = frame & self._is_changed
+        others = (changed & ~self._is_drawn).nonzero().flatten().tolist()
+        # Seeded, so that a replay can be repeated; by the clock, so that each draw is new.
+        random.Random(f"{bank.clock} {len(others)}").shuffle(others)
+        is_judged, drawn = self._is_judged.tolist(), []
+        while others and len(rows) < min(count, limit_awaited(bank.capacity)):
+            # One that already has a label counts too, or the sample would lack such images.
+            drawn.append(row := others.pop())
+            rows += [] if is_judged[row] else [row]
+        if drawn:
+            bank.note_drawn(drawn, float(changed.sum() / frame.sum()))
+        return rows[:count]
+
+    def measure(self, class_names: Sequence[str]) -> MeasuredAccuracy | None:
+        if not (rows := self._is_own & self._bank.is_labelled).any():
+            return None
+        truth = self._bank.label[rows]
+        source, adapted = self._source[rows] == truth, self._adapted[rows] == truth
+        return MeasuredAccuracy(
+            labels=len(truth),
+            source=average(source),
+            adapted=average(adapted),
+            gain=self._measure_gain(),
+            classes=_list_recalls(truth, source, adapted, class_names),
+        )
+
+    def find_harm(self, since: int, costs: Tensor | None) -> str | None:
+        """What the labels show, if it is harm. Only rows from the clock `since` on count."""
+        bank = self._bank
+        outcome = (
+            self._outcome if costs is None else self._outcome * costs[bank.label] / costs.max()
+        )
+        # An old gain must not hide what has happened since the images last changed.
+        for start in sorted({since, max(since, bank.changed_at)}):
+            judged = self._is_judged & (bank.arrival >= start)
+            drawn = judged & self._is_drawn
+            samples = [drawn]
+            confirmed = (self._adapted == bank.label)[judged & ~drawn].float().mean()
+            if confirmed >= _LEAST_CONFIRMED and bound_mean(outcome[drawn])[0] <= 0:
+                samples.append(judged & self._is_changed)
+            for sample in samples:
+                if bound_mean(outcome[sample])[1] < 0:
+                    return _describe_outcomes(outcome[sample])
+        if since <= bank.own_since and costs is None and self._measure_gain().high < 0:
+            return _describe_outcomes(outcome[self._is_judged & self._is_changed])
+        return None
+
+    def _measure_gain(self) -> Gain:
+        frame, drawn = self._find_frame(), self._is_judged & self._is_drawn
+        changed, images = frame & self._is_changed, max(1, int(frame.sum()))
+        known = self._outcome[changed & self._is_judged]
+        # Certain, however the labels were chosen: at worst and at best for the images with none.
+        doubt = (int(changed.sum()) - len(known)) / images
+        low, high = (float(known.sum()) / images + side * doubt for side in (-1, 1))
+        if not drawn.any():
+            value = float(known.sum()) / images + doubt * float(known.mean().nan_to_num())
+            return Gain(round(value, 4), round(low, 4), round(high, 4), 0)
+        shares = self._bank.audit_share[drawn]
+        draws, largest = shares * self._outcome[drawn], float(shares.max())
+        sampled = [largest * end for end in bound_mean(draws / largest)]
+        if images < self._bank.clock - self._bank.own_since:
+            low, high = sampled
+        elif sampled[0] <= high and low <= sampled[1]:
+            low, high = max(low, sampled[0]), min(high, sampled[1])
+        value = min(high, max(low, float(draws.mean())))
+        return Gain(round(value, 4), round(low, 4), round(high, 4), len(draws))
+
+    def _find_frame(self) -> Tensor:
+        """A mask of the newest rows, back to the first gap: older ones are no fair sample."""
+        bank = self._bank
+        latest = bank.arrival.sort(descending=True).values
+        unbroken = latest == bank.clock - 1 - torch.arange(len(bank), device=latest.device)
+        return self._is_own & (bank.arrival >= bank.clock - unbroken.sum())
+
+
+def average(values: Tensor) -> float:
+    return round(float(values.float().mean()), 4)
+
+
+def _describe_outcomes(outcomes: Tensor) -> str:
+    broken, fixed = int((outcomes < 0).sum()), int((outcomes > 0).sum())
+    return f"Of {len(outcomes)} labelled changes, {broken} made an error and {fixed} fixed one"
+
+
+def _list_recalls(
+    truth: Tensor, source: Tensor, adapted: Tensor, class_names: Sequence[str]
+) -> list[ClassRecall]:
+    """`source` and `adapted` mask the right answers. The classes that lost most come first."""
+    columns = torch.stack([torch.ones_like(source), source, adapted, adapted & ~source], 1).long()
+    classes, position = truth.unique(return_inverse=True)
+    totals = columns.new_zeros(len(classes), 4).index_add_(0, position, columns)
+    recalls = [
+        ClassRecall(
+            label=class_names[index] if class_names else str(index),
+            class_index=index,
+            labels=labels,
+            source=round(before / labels, 4),
+            adapted=round(after / labels, 4),
+            fixed=fixed,
+            broken=fixed + before - after,
+        )
+        for index, (labels, before, after, fixed) in zip(
+            classes.tolist(), totals.tolist(), strict=True
+        )
+    ]
+    return sorted(recalls, key=lambda each: each.fixed - each.broken)[:_CLASSES_SHOWN]
