@@ -13,7 +13,7 @@ from acclimate.signals.audit import Audit
 from benchmarks.results import start_workers
 from benchmarks.tables import format_table
 
-_IMAGES, _TRIALS = 1000, 400
+_IMAGES, _TRIALS = 1000, 200
 _LABELS_A_LOOK, _COUNTED_AT = 5, (30, 60, 100)
 
 

@@ -93,9 +93,9 @@ def test_harm_is_judged_by_the_costs():
 
 def test_a_class_that_loses_is_named():
     stream = new_stream("source", class_names=list("abcde"))
-    stream.configure({"priors": {"e": 0.05}})
+    stream.configure({"classes": list("abcd")})
     answer(stream, IMAGES, 32)
-    info = label(stream, range(600))
+    info = label(stream, range(4, 60, 5))
     assert info.measured_accuracy.classes[0].fixed == 0
     assert "misses 'e' more often" in info.reason
 

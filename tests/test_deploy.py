@@ -156,6 +156,8 @@ def test_the_stack_runs_on_its_own_settings_and_fills_the_dashboard(imagenette, 
     services, port = read_services("-f", "deploy/compose.cpu.yml"), find_free_port()
     model = save_random_model("test_resnet", tmp_path / "model", list(Imagenette._WNID_TO_CLASS))
     env = services["acclimate"]["environment"]
+    # The estimates and the drift from a reference need one.
+    env["ACCLIMATE_REFERENCE"] = str(tmp_path / "imagenette2-320/val")
     env["ACCLIMATE_STATE"] = env["ACCLIMATE_STATE"].replace("redis:6379", f"127.0.0.1:{port}")
     redis = services["redis"]
     ping = [*redis["healthcheck"]["test"][1:-1], "-p", str(port), "ping"]

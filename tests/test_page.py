@@ -127,9 +127,9 @@ def test_a_stream_is_charted_live_and_its_names_stay_text(page, keyed):
     open_stream(page, keyed, name)
     expect(page.locator("#map circle")).not_to_have_count(0)
     keyed.post("/predict", params={"stream": name}, files=files(*range(40, 90)))
-    for chart in ("drift", "changed", "accuracy"):
+    for chart in ("drift", "changed"):
         expect(page.locator(f"#{chart}-chart")).to_contain_text("90 images")
-    expect(page.locator("#stream-tiles")).to_contain_text("estimate, ± 13 points")
+    expect(page.locator("#stream-tiles")).to_contain_text("give a reference set")
     expect(page.locator("#stream-list")).to_contain_text(name)
 
     card = page.locator("#suggestions > li").first

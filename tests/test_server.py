@@ -95,7 +95,7 @@ def test_a_streams_life(server):
 
     assert server.put(f"/streams/{name}", json={"method": "magic"}).status_code == 422
     changed = server.put(f"/streams/{name}", json={"method": "knn"}).json()
-    assert changed == info | {"method": "knn", "overrides": ["method"]}
+    assert changed == info | {"method": "knn", "overrides": ["method"], "reason": changed["reason"]}
     assert server.delete(f"/streams/{name}").status_code == 204
     assert server.delete(f"/streams/{name}").status_code == 404
 

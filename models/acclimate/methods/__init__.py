@@ -15,6 +15,8 @@ from acclimate.options import METHODS
 class Method(ABC):
     """One instance serves one stream."""
 
+    sharpens: ClassVar[bool] = False
+    """Whether it makes any cluster look certain, so that unfamiliar images need a limit."""
     needs_source_features: ClassVar[bool]
     reads_renormalised: ClassVar[bool] = False
     """Whether it can use the bank's `renormalised_logits`, which cost a second forward pass."""

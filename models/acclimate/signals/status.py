@@ -31,7 +31,8 @@ def _judge(info: StreamInfo, signals: Signals, trust: float) -> tuple[str, str]:
         return "repeating", "Its latest images repeat earlier ones, as those of a stuck camera do"
     if info.frozen:
         return "frozen", _FROZEN
-    if signals.unfamiliar_share >= _MANY_UNFAMILIAR and signals.window >= FEWEST_TO_ADAPT:
+    # Without a reference, a rare class can look as unfamiliar.
+    if signals.unfamiliar_share >= _MANY_UNFAMILIAR and signals.drift.kind:
         return "unfamiliar", "Many of the recent images look like none of the classes"
     if signals.changed_share >= _NOTABLE_CHANGE:
         return "adapting", "Adaptation is changing some of your model's answers"

@@ -14,12 +14,16 @@ from acclimate.gates import Gate, find_log_odds, load_gates
 GATES = load_gates("acclimate.signals")
 _WINDOW, _NEIGHBOURS = 256, 8
 _REACH_POWER = 3
+# From this score on, adaptation may not make an image sure.
+_DOUBTFUL, _SURE = 0.04, 0.8
 _TINY = 1e-4
 
 
 def describe_images(bank: Bank, rows: Tensor, answers: Tensor) -> dict[str, dict[str, Tensor]]:
     """What each gate reads, for rows that were given the classes `answers`."""
-    window = bank.newest(_WINDOW) if len(bank) > bank.is_near_duplicate.sum() else rows
+    # With the near-duplicates, since a tight cluster of strangers is full of them.
+    posted = bank.last_posted.nonzero().flatten()
+    window = posted[bank.arrival[posted].argsort()[-_WINDOW:]] if len(posted) else rows
     features, around = bank.generic_features[rows], bank.generic_features[window]
     logits, centre = bank.logits[window], around.mean(0)
     nearest = (features @ around.T).topk(min(_NEIGHBOURS + 1, len(window))).indices
@@ -70,8 +74,9 @@ def measure_unfamiliarity(bank: Bank, rows: Tensor, answers: Tensor) -> tuple[Te
 
 
 def find_limit(own_confidence: Tensor, unfamiliar: Tensor) -> Tensor:
-    """The highest confidence that adaptation may give. A score of 0.04 already holds it to 0.8."""
-    return own_confidence.maximum(1 - unfamiliar.sqrt())
+    """The highest confidence that adaptation may give."""
+    doubt = (2 * unfamiliar / _DOUBTFUL - 1).clamp(0, 1)
+    return own_confidence.maximum(1 - (1 - _SURE) * doubt - unfamiliar / 2)
 
 
 def limit_confidence(probabilities: Tensor, limit: Tensor) -> Tensor:

@@ -277,14 +277,12 @@ class Stream:
             part = batch.select(positions)
             reading = self._learn(part) if learn and not self.snapshot else self._consult(part)
             bank, rows, method, found = reading
-            weighed = known.apply_priors(found, bank)
-            answers.unfamiliar[positions], doubt = measure_unfamiliarity(
-                bank, rows, found.argmax(1)
-            )
-            limit = find_limit(part.logits.softmax(1).amax(1), doubt)
-            answers.probabilities[positions] = known.widen(
-                limit_confidence(known.narrow(weighed), limit)
-            )
+            unfamiliar, doubt = measure_unfamiliarity(bank, rows, found.argmax(1))
+            found = known.apply_priors(found, bank)
+            if method.sharpens:
+                limit = find_limit(part.logits.softmax(1).amax(1), doubt)
+                found = known.widen(limit_confidence(known.narrow(found), limit))
+            answers.probabilities[positions], answers.unfamiliar[positions] = found, unfamiliar
             if explain:
                 shown = list_neighbours(method.explain(rows), bank.ids)
                 for position, neighbours in zip(positions, shown, strict=True):

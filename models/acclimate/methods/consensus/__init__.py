@@ -30,7 +30,7 @@ _FEWEST_AFTER_A_CHANGE = 16
 
 class Consensus(Method):
     constants = Constants()
-    reads_renormalised = True
+    sharpens = reads_renormalised = True
 
     def __init__(self, bank: BankView, search: Search) -> None:
         super().__init__(bank, search)

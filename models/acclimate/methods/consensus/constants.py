@@ -30,6 +30,8 @@ class Constants:
     largest_margin: float = 3.0
     """In an ensemble, the model's logits are scaled down to this."""
 
+    least_trust: float = 0.3
+    """Less counts as none, since it would change answers almost at random."""
     label_trust: float = 0.5
     """On the log-odds of trust and balance, of each further class among the labels."""
     tail_range: tuple[float, float] = (0.28, 0.58)

@@ -82,6 +82,7 @@ def measure_window(
             _ramp(find_log_odds(constants.gates[name], described) + proof, *RAMP)
             for name in ("trust", "balance")
         )
+        trust = trust if trust >= constants.least_trust else 0.0
 
     confidence, guesses = (logits - logits.mean(0)).softmax(1).max(1)
     agrees = (guesses[nearest] == guesses[:, None]).float()

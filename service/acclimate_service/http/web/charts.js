@@ -9,7 +9,7 @@ const COLOURS = ["#2f7ed8", "#e8871e", "#2aa57a", "#d9485f", "#8d66c9", "#c9a400
 export function drawCurves(box, history, wanted, { top = 1, format = percent, marks = [] } = {}) {
   const { clientWidth: width, clientHeight: height } = box;
   const curves = wanted.filter(({ read }) => history.length && read(history.at(-1)) != null);
-  if (!curves.length) return box.replaceChildren(html("p", { class: "quiet" }, "Not enough images yet."));
+  if (!curves.length) return box.replaceChildren(html("p", { class: "quiet" }, "Nothing to show yet."));
   const [first, last] = [history[0].images, history.at(-1).images];
   const x = (images) => MARGIN.left + (width - MARGIN.left - MARGIN.right) * (images - first) / (last - first || 1);
   const y = (value) => MARGIN.top + (height - MARGIN.top - MARGIN.bottom) * (1 - Math.min(1, Math.max(0, value / top)));
