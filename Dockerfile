@@ -1,5 +1,5 @@
 # Targets: gpu (the default), cpu, and ray for KubeRay. docs/deploy.md says how to use them.
-FROM python:3.11-slim-bookworm AS base
+FROM python:3.14-slim-bookworm AS base
 # OpenCV, behind replay's corruptions, links these.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends libgl1 libglib2.0-0 \

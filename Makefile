@@ -1,6 +1,6 @@
-IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
-PYTHON ?= $(shell for each in python3 python3.13 python3.12 python3.11 python3.14; do \
-	$$each $(IS_RECENT) 2>/dev/null && echo $$each && exit; done; echo python3)
+VERSION := $(shell read version < $(dir $(MAKEFILE_LIST)).python-version; echo $$version)
+IS_SUPPORTED := -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] != "$(VERSION)")'
+PYTHON ?= $(shell python3 $(IS_SUPPORTED) 2>/dev/null && echo python3 || echo python$(VERSION))
 BIN := .venv/bin
 FAISS := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),gpu,cpu)
 
@@ -12,7 +12,7 @@ WITH_TOOLS := PATH="$$PATH:$(TOOLS)/bin"
 # take a tenth of the time.
 WORKERS := OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=1000000000
 
-.PHONY: serve test test-gpu test-image tools constraints
+.PHONY: serve test test-gpu test-image tools constraints check-python
 
 # Options go in ARGS, as in: make serve ARGS="--model resnet18.a1_in1k"
 serve: .venv/.serve
@@ -51,20 +51,22 @@ test-image: .venv/.test
 # Pins what the images install. ARGS=--upgrade moves the pins.
 constraints: .venv/.test
 	$(BIN)/uv pip compile -q pyproject.toml -o deploy/constraints.txt --no-header --no-annotate \
-	--python-version 3.11 --python-platform x86_64-manylinux_2_36 \
+	--python-version $(VERSION) --python-platform x86_64-manylinux_2_36 \
 	$(addprefix --extra ,cpu gpu corruptions onnx transformers ray) $(ARGS)
 
 $(BIN)/pip:
-	@$(PYTHON) $(IS_RECENT) || { echo "acclimate needs Python 3.11 or later, and $(PYTHON) is not. \
-	Install one, and name it, as in: make serve PYTHON=python3.12" >&2; exit 1; }
+	@$(PYTHON) $(IS_SUPPORTED) 2>/dev/null || { echo "acclimate needs Python $(VERSION). \
+	Install it. If it is not on your PATH, name it: make serve PYTHON=/path/to/python" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
-.venv/.serve: pyproject.toml | $(BIN)/pip
-	@$(BIN)/python $(IS_RECENT) \
-	|| { echo "The Python in .venv is older than 3.11: delete .venv, and try again." >&2; exit 1; }
+check-python: | $(BIN)/pip
+	@$(BIN)/python $(IS_SUPPORTED) \
+	|| { echo "The Python in .venv is not $(VERSION): delete .venv, and try again." >&2; exit 1; }
+
+.venv/.serve: pyproject.toml | check-python
 	$(BIN)/pip install -e '.[$(FAISS),corruptions,onnx,transformers]'
 	@touch $@
 
-.venv/.test: pyproject.toml | $(BIN)/pip
+.venv/.test: pyproject.toml | check-python
 	$(BIN)/pip install -e '.[$(FAISS),corruptions,dev]'
 	@touch $@ .venv/.serve

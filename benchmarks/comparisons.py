@@ -43,7 +43,7 @@ def list_losses(results: Results, checks: Iterable[tuple[str, Setup, Sequence[Ca
             [(new.plain - old.plain, new.class_mean - old.class_mean) for new, old in pairs]
         )
         lost = gains.min(1).round(6) < -1
-        worst = cases[gains.min(1).argmin()].name
+        worst = cases[int(gains.min(1).argmin())].name
         rows.append(
             [title, f"{lost.sum()} of {len(cases)}", *(f"{g:+.1f}" for g in gains.min(0)), worst]
         )

@@ -28,7 +28,7 @@ from benchmarks.tables import format_table
 _IMAGES = 256
 _BATCH_SIZES = (1, 32)
 
-Send = Callable[[Sequence[Path], str], object]
+type Send = Callable[[Sequence[Path], str], object]
 
 
 def _list_ways(server: Server, stack: contextlib.ExitStack) -> dict[str, Send]:

@@ -18,9 +18,9 @@ from acclimate_service.cli.replay.orders import arrange
 from benchmarks.features import FeatureCache, ImageSet
 from benchmarks.specialist_sources import TRAINING_SETS
 
-Part = list[int]
+type Part = list[int]
 """Positions in a case's image sets, laid end to end."""
-Order = Callable[[Sequence[Part], list[int], random.Random], Part]
+type Order = Callable[[Sequence[Part], list[int], random.Random], Part]
 """Each set's positions, and every image's class, to the positions in the order sent."""
 
 

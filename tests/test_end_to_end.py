@@ -15,7 +15,9 @@ from tests.helpers import run
 def test_a_server_lifts_accuracy_on_a_shifted_stream(assets, model, images, corruption, gain):
     with serving(*(["--model", assets / "models" / model] if model else [])) as client:
         arguments = ["--url", client.base_url, "--corrupt", corruption, "--json", "-"]
-        report = json.loads(run("replay", assets / "data" / images, "--orders", 1, *arguments).stdout)
+        report = json.loads(
+            run("replay", assets / "data" / images, "--orders", 1, *arguments).stdout
+        )
     accuracy = report["overall"]["class_mean_accuracy"]
     assert report["errors"] == {}
     assert accuracy["source"] == pytest.approx(55.5, abs=3)
@@ -24,7 +26,9 @@ def test_a_server_lifts_accuracy_on_a_shifted_stream(assets, model, images, corr
 
 def replay_alone(images, model, *arguments):
     flags = ["--model", model, "--method", "source", "--json", "-", *arguments]
-    return json.loads(run("replay", images, "--orders", 1, *flags).stdout)["overall"]["class_mean_accuracy"]
+    return json.loads(run("replay", images, "--orders", 1, *flags).stdout)["overall"][
+        "class_mean_accuracy"
+    ]
 
 
 def test_guarded_pstarc_lifts_the_model_itself(assets):

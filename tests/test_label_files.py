@@ -101,7 +101,7 @@ def test_names_that_only_look_numbered_stay_whole(read, names):
 @pytest.mark.parametrize("form", ["{1}", "{0} {1}", "{0},{1}", '{0},"{1}"', "{0}: {1}", "{0}\t{1}"])
 def test_imagenets_names_with_their_commas_and_repeats(read, form):
     names = list(map(ImageNetInfo().index_to_description, range(1000)))
-    assert read("\n".join(map(form.format, range(1000), names)), classes=1000) == names
+    assert read("\n".join(map(form.format, range(1000), names, strict=True)), classes=1000) == names
 
 
 @given(

@@ -49,20 +49,26 @@ print(torch.get_num_threads(), adapter.manager.encoder.decoders._max_workers, *d
     assert printed.split() == [b"2", b"2", b"2", b"1"]
 
 
-def test_make_passes_over_an_old_python_or_says_what_to_do(tmp_path):
+@pytest.mark.parametrize("other", [(3, 11, 9), (3, 15, 1)])
+def test_make_passes_over_another_python_or_says_what_to_do(tmp_path, other):
     def make(*arguments):
         line = [shutil.which("make"), "-f", ROOT / "Makefile", ".venv/bin/pip", *arguments]
         env = {"PATH": str(tmp_path)}
         return subprocess.run(line, cwd=tmp_path, env=env, capture_output=True, text=True)
 
-    (old := tmp_path / "python3").write_text(
-        f"#!{sys.executable}\nimport sys\nsys.version_info = (3, 10, 12)\nexec(sys.argv[2])"
+    (wrong := tmp_path / "python3").write_text(
+        f"#!{sys.executable}\nimport sys\nsys.version_info = {other}\nexec(sys.argv[2])"
     )
-    old.chmod(0o755)
-    assert "needs Python 3.11 or later" in make().stderr
+    wrong.chmod(0o755)
+    assert "needs Python 3.14" in make().stderr
     assert not (tmp_path / ".venv").exists()
-    (tmp_path / "python3.12").symlink_to(os.path.realpath(sys.executable))
-    assert "python3.12 -m venv .venv" in make("-n").stdout
+    (tmp_path / "python3.14").symlink_to(os.path.realpath(sys.executable))
+    assert "python3.14 -m venv .venv" in make("-n").stdout
+
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    (tmp_path / ".venv/bin/pip").touch()
+    (tmp_path / ".venv/bin/python").symlink_to(wrong)
+    assert "delete .venv" in make("check-python").stderr
 
 
 @pytest.mark.parametrize(

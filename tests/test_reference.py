@@ -112,7 +112,7 @@ def test_every_bank_has_the_features_that_a_request_would_get(toy, folder, devic
     assert not first.logits.is_inference()
     for name in ("generic_features", "logits"):
         torch.testing.assert_close(getattr(first, name), getattr(expected, name), atol=1e-4, rtol=0)
-    right = sum(map(int.__eq__, answers, truth))
+    right = sum(map(int.__eq__, answers, truth, strict=True))
     assert 0 < right < 12
     assert adapter.model().reference == ReferenceInfo(12, 3, right / 12)
 

@@ -16,7 +16,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - uses: mamba-org/setup-micromamba@v2
       - name: Install promtool and the libraries that OpenCV links
         run: sudo apt-get update && sudo apt-get install -y --no-install-recommends prometheus libgl1 libglib2.0-0

@@ -30,7 +30,7 @@ from benchmarks.speed.servers import Running, run_acclimate, run_peer
 from benchmarks.speed.traffic import WORKLOADS, Traffic, Workload, resize_all
 from benchmarks.tables import format_table
 
-Start = Callable[[], AbstractContextManager[Running]]
+type Start = Callable[[], AbstractContextManager[Running]]
 
 
 def _read_files(folder: Path | None) -> list[bytes]:

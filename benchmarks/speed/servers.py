@@ -16,7 +16,7 @@ import msgspec
 
 from benchmarks.harness import as_form, find_free_port, serving, wait_until
 
-Post = Callable[[str, Sequence[bytes]], httpx.Request]
+type Post = Callable[[str, Sequence[bytes]], httpx.Request]
 
 # What a peer's user can get from settings alone: no page faults, and weights folded in.
 _TUNING = {

@@ -97,7 +97,7 @@ class Gateway:
         try:
             asking = self._replicas.broadcast("read_metrics", call)
             results = await asking.results_async(timeout_s=_PROBE_SECONDS, return_exceptions=True)
-        except (DeploymentUnavailableError, TimeoutError):
+        except DeploymentUnavailableError, TimeoutError:
             raise HTTPException(503, "Not every replica has answered.") from None
         merged = _Merged(each for each in results if isinstance(each, tuple))
         return Response(generate_latest(merged), media_type=CONTENT_TYPE_PLAIN_0_0_4)

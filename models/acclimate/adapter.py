@@ -2,16 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Concatenate, ParamSpec, Unpack
+from typing import Any, Concatenate, Unpack
 
 from acclimate.options import STREAM, SUGGESTIONS, TOP_K, Options, Overrides, PathLike
 from acclimate.streams import ImageInput, StreamFactory, StreamManager, StreamPool
 from acclimate.types import ModelInfo, Moment, Prediction, StreamInfo, StreamKey
 
-P = ParamSpec("P")
 
-
-def _taking(
+def _taking[**P](
     options: Callable[P, Options],
 ) -> Callable[[Callable[[Any, Options], None]], Callable[Concatenate[Any, P], None]]:
     """Gives a constructor the arguments of `Options`, for editors and `help` too."""

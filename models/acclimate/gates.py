@@ -7,9 +7,9 @@ the signals.
 import json
 from collections.abc import Mapping
 from importlib.resources import files
-from typing import Any, TypeAlias
+from typing import Any
 
-Gate: TypeAlias = Mapping[str, float]
+type Gate = Mapping[str, float]
 """A weight for each statistic, and an `intercept`."""
 
 

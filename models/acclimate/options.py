@@ -9,16 +9,15 @@ import os
 from collections import ChainMap, Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict
 
 from acclimate.errors import SettingError
 
 if TYPE_CHECKING:
     from torch import nn
 
-T = TypeVar("T")
-PathLike: TypeAlias = str | os.PathLike[str]
-GivenLabels: TypeAlias = PathLike | Sequence[str] | Mapping[Any, Any] | None
+type PathLike = str | os.PathLike[str]
+type GivenLabels = PathLike | Sequence[str] | Mapping[Any, Any] | None
 
 MODEL = "resnet50.a1_in1k"
 GENERIC = "vit_small_patch14_dinov2.lvd142m"
@@ -58,7 +57,7 @@ VOTING_METHODS = ("knn", "robust-knn", "consensus")
 RECIPES = {"base": "acclimate.offline.recipes:Base", "guided": "acclimate.offline.recipes:Guided"}
 
 
-def setting(default: T, meaning: str = "", **details: Any) -> T:
+def setting[T](default: T, meaning: str = "", **details: Any) -> T:
     """A dataclass field. `choices`, `low` and `high` are checked; `kind` and `metavar` say how
     it is written on a command line.
     """
@@ -83,7 +82,8 @@ class Checked:
 
 @dataclass(frozen=True)
 class ModelOptions(Checked):
-    model: "PathLike | nn.Module" = setting(
+    # Quoted, or `inspect.signature` would need torch, which the client does not import.
+    model: "PathLike | nn.Module" = setting(  # noqa: UP037
         MODEL, "A timm or transformers name or folder; FILE.onnx."
     )
     _: KW_ONLY
@@ -152,7 +152,7 @@ class StreamSettings(Checked):
         None, "By default, the learner's own.", kind=float, low=1e-12, high=1e6
     )
 
-    def override(self, overrides: Mapping[str, Any]) -> "StreamSettings":
+    def override(self, overrides: Mapping[str, Any]) -> StreamSettings:
         # One learner's rate means nothing to another.
         is_other = overrides.get("learner", self.learner) != self.learner
         rate = None if is_other else self.learning_rate

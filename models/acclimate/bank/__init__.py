@@ -1,7 +1,7 @@
 """A stream's bounded memory: features and source outputs, no pixels."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from acclimate.types import StoredImage
 if TYPE_CHECKING:
     from acclimate.bank.views import BankView
 
-State: TypeAlias = tuple[dict[str, Any], dict[str, Tensor]]
+type State = tuple[dict[str, Any], dict[str, Tensor]]
 """What a part of a stream remembers: notes fit for JSON, and tensors."""
 UNLABELLED = _UNANSWERED = -1
 OF_NO_CLASS = -2
@@ -51,7 +51,7 @@ class Column:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = self._name or name
 
-    def __get__(self, bank: "BankView", owner: type) -> Tensor:
+    def __get__(self, bank: BankView, owner: type) -> Tensor:
         return bank.columns[self._name][: len(bank)]
 
 
@@ -152,7 +152,7 @@ class Bank:
         rows = (~self.is_near_duplicate).nonzero().flatten()
         return rows[self.arrival[rows].argsort()][-count:]
 
-    def apply_labels(self: "BankView", rows: Tensor, probabilities: Tensor) -> Tensor:
+    def apply_labels(self: BankView, rows: Tensor, probabilities: Tensor) -> Tensor:
         """Replaces the probabilities of the rows that have a label."""
         labels = self.label[rows][..., None]
         classes = torch.arange(probabilities.shape[-1], device=rows.device)
@@ -168,7 +168,7 @@ class Bank:
         self.last_posted[rows] = self.clock
         return rows
 
-    def copy_with(self, batch: Encoded) -> tuple["Bank", Tensor]:
+    def copy_with(self, batch: Encoded) -> tuple[Bank, Tensor]:
         """A copy that also holds the batch, as rows that are no evidence; and those rows."""
         values = self._list_values(batch) | {"is_echo": batch.logits.new_ones(len(batch)).bool()}
         notes, held = self.state_dict()

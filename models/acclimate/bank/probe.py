@@ -17,7 +17,7 @@ LEAST_SHIFT = 0.2
 _PENALTY = 2.0
 _TEMPERATURES = torch.logspace(-1.5, 0, 31).tolist()
 _LABEL_SMOOTHING = 0.02
-_fitted: WeakKeyDictionary[Reference, "Probe"] = WeakKeyDictionary()
+_fitted: WeakKeyDictionary[Reference, Probe] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Probe:
     """The share of the reference that it gets wrong, each image being left out in turn."""
 
     @classmethod
-    def find(cls, reference: Reference | None) -> "Probe | None":
+    def find(cls, reference: Reference | None) -> Probe | None:
         """None unless there are two classes to tell apart."""
         if reference and reference not in _fitted and len(reference.label.unique()) > 1:
             _fitted[reference] = cls._fit(reference)
@@ -52,7 +52,7 @@ class Probe:
         """Differs with the reference's images, and with their labels."""
         return float(self.weights.abs().sum(0) @ (1.0 + self.classes))
 
-    def restrict(self, classes: Tensor) -> "Probe | None":
+    def restrict(self, classes: Tensor) -> Probe | None:
         """For these classes alone, in rising order and numbered from 0."""
         kept = torch.isin(self.classes, classes)
         if kept.sum() < 2:

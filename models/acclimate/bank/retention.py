@@ -28,7 +28,7 @@ def limit_awaited(capacity: int) -> int:
     return capacity // 8
 
 
-def choose_evicted(bank: "Bank", count: int, protected: Tensor) -> Tensor:
+def choose_evicted(bank: Bank, count: int, protected: Tensor) -> Tensor:
     """The `count` rows that are worth least. `protected` is a mask of rows that must stay."""
     latest_first = bank.last_posted.argsort(descending=True, stable=True)
     youth = torch.empty_like(bank.confidence)
@@ -46,7 +46,7 @@ def choose_evicted(bank: "Bank", count: int, protected: Tensor) -> Tensor:
     return worth.masked_fill(protected, _PROTECTED).topk(count, largest=False).indices
 
 
-def _value_memories(bank: "Bank", remembered: Tensor) -> Tensor:
+def _value_memories(bank: Bank, remembered: Tensor) -> Tensor:
     """From 0 to 1: a row's reliability, less where its class has many better rows."""
     reliability = bank.reliability * remembered
     order = (2 * bank.answer.double() - reliability).argsort()

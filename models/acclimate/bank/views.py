@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from acclimate.bank.probe import Probe
 
 
 class _View:
-    def __init__(self, bank: "BankView") -> None:
+    def __init__(self, bank: BankView) -> None:
         self._bank = bank
 
     def __len__(self) -> int:
@@ -35,7 +35,7 @@ class ClassView(_View):
     apply_labels = Bank.apply_labels
 
     def __init__(
-        self, bank: "BankView", classes: Sequence[int], priors: Sequence[float] | None
+        self, bank: BankView, classes: Sequence[int], priors: Sequence[float] | None
     ) -> None:
         super().__init__(bank)
         self._classes, self.priors = classes, priors
@@ -66,4 +66,4 @@ class ClassView(_View):
         return self._bank.arrival.new_tensor(self._classes)
 
 
-BankView: TypeAlias = Bank | LearnedView | ClassView
+type BankView = Bank | LearnedView | ClassView

@@ -21,7 +21,7 @@ from acclimate.imaging.preprocessing import Preprocessing
 
 logger = logging.getLogger(__name__)
 
-Weights = dict[str, Any]
+type Weights = dict[str, Any]
 
 # In timm's order, which takes the moving average where there is one.
 _USUAL_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model", "model_state_dict")
@@ -103,7 +103,7 @@ def _read_build_options(args: Mapping[str, Any]) -> dict[str, Any]:
 def _find_copies(saved: Mapping[str, Any], module: nn.Module) -> dict[str, Weights]:
     """Every set of weights, by the key and the prefix that it is under."""
     wanted = [name for name in module.state_dict() if not name.endswith("num_batches_tracked")]
-    copies, misfits = dict[str, Weights](), Weights()
+    copies, misfits = dict[str, Weights](), dict[str, Any]()
     for key, held in _list_state_dicts(saved, "", _DEEPEST_KEY):
         weights = clean_state_dict({str(name): each for name, each in held.items()})
         starts = {name.removesuffix(wanted[0]) for name in weights if name.endswith(wanted[0])}

@@ -86,7 +86,7 @@ def _parse_literal(text: str) -> Any:
     except json.JSONDecodeError as error:
         try:
             return ast.literal_eval(text)
-        except (SyntaxError, ValueError, MemoryError):
+        except SyntaxError, ValueError, MemoryError:
             raise error from None
 
 

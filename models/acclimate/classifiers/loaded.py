@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from huggingface_hub import hf_hub_download
 
@@ -14,8 +14,8 @@ from acclimate.classifiers.networks import Classifier
 from acclimate.errors import ModelError, SettingError, first_line
 from acclimate.imaging.preprocessing import Preprocessing
 
-Origin = Literal["timm", "transformers", "onnx", "module"]
-GivenPreprocessing: TypeAlias = Preprocessing | Mapping[str, Any] | str | None
+type Origin = Literal["timm", "transformers", "onnx", "module"]
+type GivenPreprocessing = Preprocessing | Mapping[str, Any] | str | None
 
 FIELDS = tuple(field.name for field in fields(Preprocessing))
 # With a wrong one of these, most answers are spoiled. The others have documented defaults.

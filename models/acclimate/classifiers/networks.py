@@ -1,19 +1,16 @@
 """Gives every kind of classifier one output: its class scores, and the features behind them."""
 
 import copy
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import torch
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
-from torch.jit._trace import is_tracing
 
 from acclimate.errors import ModelError, SettingError
 
-Network = TypeVar("Network", bound=nn.Module)
 
-
-def copy_to_device(network: Network, device: torch.device) -> Network:
+def copy_to_device[Network: nn.Module](network: Network, device: torch.device) -> Network:
     """A frozen copy, with its convolutions laid out channels last."""
     copied = copy.deepcopy(network).requires_grad_(False).to(device)
     for layer in copied.modules():
@@ -44,7 +41,6 @@ class PlainClassifier(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        self._has_features = False
         self._head_input: Tensor | None = None
         self._heads: list[nn.Module] = []
         for layer in model.modules():
@@ -56,10 +52,7 @@ class PlainClassifier(nn.Module):
         if not isinstance(logits, Tensor) or logits.ndim != 2:
             raise ModelError("The module must return one tensor of shape (batch, classes).")
         features, self._head_input = self._head_input, None
-        # A tracer takes any look at a length for a branch on the pixels.
-        if not is_tracing():
-            self._has_features = features is not None and len(features) == len(logits)
-        if features is None or not self._has_features:
+        if features is None or len(features) != len(logits):
             features, self._heads = logits, []
         return logits, features.flatten(1)
 
@@ -72,7 +65,7 @@ class PlainClassifier(nn.Module):
         self._head_input, self._heads = inputs[0], [layer]
 
 
-Classifier: TypeAlias = TimmClassifier | PlainClassifier
+type Classifier = TimmClassifier | PlainClassifier
 
 
 class Backbone(nn.Module):

@@ -4,26 +4,23 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Concatenate, Self, Unpack
 
 import httpx
 
 from acclimate.client.calls import Calls, ClientOptions
 from acclimate.client.exchange import Flow, Outcome, advance
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 # Idle connections are dropped before any server or proxy would, so that none closes under a
 # request. Their number is the caller's business.
 _POOL = httpx.Limits(max_connections=None, keepalive_expiry=2)
 
 
-def _blocking(
+def _blocking[**P, T](
     call: Callable[Concatenate[Calls, P], Flow[T]],
-) -> Callable[Concatenate["Client", P], T]:
+) -> Callable[Concatenate[Client, P], T]:
     @wraps(call)
-    def method(client: "Client", /, *arguments: P.args, **keywords: P.kwargs) -> T:
+    def method(client: Client, /, *arguments: P.args, **keywords: P.kwargs) -> T:
         flow = call(client._calls, *arguments, **keywords)
         outcome: Outcome | None = None
         while not isinstance(step := advance(flow, outcome), StopIteration):
@@ -40,11 +37,11 @@ def _blocking(
     return method
 
 
-def _awaited(
+def _awaited[**P, T](
     call: Callable[Concatenate[Calls, P], Flow[T]],
-) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
+) -> Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, T]]:
     @wraps(call)
-    async def method(client: "AsyncClient", /, *arguments: P.args, **keywords: P.kwargs) -> T:
+    async def method(client: AsyncClient, /, *arguments: P.args, **keywords: P.kwargs) -> T:
         flow = call(client._calls, *arguments, **keywords)
         outcome: Outcome | None = None
         # In a thread, since a step may read files and encode pictures.

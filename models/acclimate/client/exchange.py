@@ -4,23 +4,22 @@ import random
 import time
 from collections.abc import Generator
 from functools import cache
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import httpx
 from pydantic import TypeAdapter, ValidationError
 
 from acclimate.errors import BadImagesError, RequestError, UnknownStreamError, first_line
 
-T = TypeVar("T")
-Flow: TypeAlias = Generator[httpx.Request | float, Any, T]
+type Flow[T] = Generator[httpx.Request | float, Any, T]
 """Yields a request, to be sent its outcome, or the seconds to wait."""
-Outcome: TypeAlias = httpx.Response | httpx.HTTPError
+type Outcome = httpx.Response | httpx.HTTPError
 
 _TRY_AGAIN = (httpx.codes.TOO_MANY_REQUESTS, httpx.codes.SERVICE_UNAVAILABLE)
 _find_parser = cache(TypeAdapter[Any])
 
 
-def advance(flow: Flow[T], outcome: Outcome | None) -> httpx.Request | float | StopIteration:
+def advance[T](flow: Flow[T], outcome: Outcome | None) -> httpx.Request | float | StopIteration:
     """The end is returned, not raised, since a future cannot carry it."""
     try:
         return flow.send(outcome)
@@ -46,11 +45,11 @@ def exchange(request: httpx.Request, retry_seconds: float) -> Flow[httpx.Respons
         yield wait
 
 
-def parse(response: httpx.Response, kind: type[T], field: str | None = None) -> T:
+def parse[T](response: httpx.Response, kind: type[T], field: str | None = None) -> T:
     try:
         reply = response.json()
         parsed: T = _find_parser(kind).validate_python(reply[field] if field else reply)  # type: ignore[arg-type]
-    except (ValidationError, ValueError, KeyError, TypeError):
+    except ValidationError, ValueError, KeyError, TypeError:
         raise RequestError("That is not acclimate's reply.", response.status_code) from None
     return parsed
 

@@ -18,7 +18,7 @@ from acclimate.engines.devices import describe_hardware
 logger = logging.getLogger(__name__)
 
 # Raise it when a change to the conversion or the check outdates what is cached.
-_RECIPE = 5
+_RECIPE = 6
 _LIBRARIES = ("torch", "openvino", "nncf")
 _CHECKSUM = "checksum"
 

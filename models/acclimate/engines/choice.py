@@ -76,7 +76,7 @@ def choose_engine(model: Model, device: torch.device, precision: str) -> Engine:
         try:
             if engine := try_engine(offered, path):
                 return engine
-        except Exception as error:  # Tracers and compilers fail with nearly every type.
+        except Exception as error:  # Exporters and compilers fail with nearly every type.
             failure = first_line(error)
             logger.warning("%s cannot run in %s on %s (%s).", model.name, offered, path, failure)
     if precision not in ("auto", "fp32"):

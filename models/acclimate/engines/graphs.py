@@ -12,7 +12,7 @@ from acclimate.engines.eager import EagerEngine
 
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256)
 
-Replay = Callable[[], list[Tensor]]
+type Replay = Callable[[], list[Tensor]]
 
 
 class GraphEngine(EagerEngine):

@@ -146,7 +146,7 @@ class Runner:
                         for start in range(0, len(images), size)
                     ]
                 break
-            except (torch.OutOfMemoryError, MemoryError):
+            except torch.OutOfMemoryError, MemoryError:
                 if size == 1:
                     raise
             size = (size + 1) // 2

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.jit._trace import TracerWarning
 
 from acclimate.classifiers.loading import Model, SourceModel
 from acclimate.engines import Engine, join_passes
@@ -89,13 +88,10 @@ def _draw_example(model: Model) -> Tensor:
 def _convert(model: Model) -> Any:
     example = _draw_example(model)
     whole = nn.Sequential(model.preprocessing.normaliser(), model.network).eval()
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")
-        if model.origin == "module":
-            # A trace would freeze a branch on the pixels. Libraries' models branch only on shapes.
-            warnings.simplefilter("error", TracerWarning)
-        traced = torch.jit.trace(whole, example, check_trace=False)
-        return openvino.convert_model(traced, example_input=example, input=[example.shape])
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        # This fails for a model that branches on its pixels, which then stays in PyTorch.
+        program = torch.export.export(whole, (example,))
+        return openvino.convert_model(program, input=[example.shape])
 
 
 def _convert_to_int8(model: Model) -> Any:

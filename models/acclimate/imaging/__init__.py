@@ -5,7 +5,7 @@ import io
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias, cast
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -17,8 +17,8 @@ from acclimate.imaging.formats import HAVE_OWN_READER, open_file
 from acclimate.imaging.samples import Decoding, Samples
 from acclimate.options import MAX_PIXELS
 
-Content: TypeAlias = bytes | Image.Image | npt.NDArray[Any]
-ImageInput: TypeAlias = Content | bytearray | BinaryIO | str | os.PathLike[str]
+type Content = bytes | Image.Image | npt.NDArray[Any]
+type ImageInput = Content | bytearray | BinaryIO | str | os.PathLike[str]
 
 _DEFAULTS = Decoding()
 _IS_REDUCED = "acclimate.is_reduced"
@@ -45,7 +45,7 @@ def decode_image(
         picture = _finish(file.load(decoding))
         picture.info[_IS_REDUCED] = file.is_reduced
         return picture
-    except (ImageError, MemoryError):
+    except ImageError, MemoryError:
         raise
     except Exception as error:  # On damaged files, decoders raise nearly every type.
         raise ImageError(f"cannot be read ({first_line(error)})") from error

@@ -60,7 +60,7 @@ def _build_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | 
         transform = ImageCms.buildTransform(
             ImageCms.ImageCmsProfile(io.BytesIO(profile)), _SRGB, mode, "RGB"
         )
-    except (OSError, ImageCms.PyCMSError):
+    except OSError, ImageCms.PyCMSError:
         return None
     grid = np.array([list(itertools.product(range(0, 256, 17), repeat=3))], np.uint8)
     colours = Image.fromarray(grid).convert(mode)

@@ -40,7 +40,7 @@ def open_file(data: bytes, min_side: int | None) -> ImageFile:
         reader = pkgutil.resolve_name(f"acclimate.imaging.{_FORMATS[name][1]}")
         try:
             file: ImageFile = reader(data, Image.OPEN[name][0])
-        except (ImageError, MemoryError):
+        except ImageError, MemoryError:
             raise
         except OVER_PILLOWS_LIMIT:
             failure = f"more than the limit of {MAX_PIXELS:,} pixels"

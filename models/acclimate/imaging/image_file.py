@@ -17,7 +17,7 @@ from acclimate.options import MAX_PIXELS
 MAX_JPEG_PIXELS = 4 * MAX_PIXELS
 
 # A plugin of Pillow's, called directly: `Image.open` hides why one fails.
-Plugin = Callable[[io.BytesIO, str], Image.Image]
+type Plugin = Callable[[io.BytesIO, str], Image.Image]
 OVER_PILLOWS_LIMIT = (Image.DecompressionBombError, Image.DecompressionBombWarning)
 # Bounds on the copies that decoding makes. `python -m benchmarks.faults decoding` checks them.
 _BYTES_PER_PIXEL, _COPIES_OF_SAMPLES = 24, 4

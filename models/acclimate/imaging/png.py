@@ -21,7 +21,7 @@ class PngFile(ImageFile):
     def read_header(self) -> int:
         try:
             return super().read_header()
-        except (ValueError, SyntaxError):
+        except ValueError, SyntaxError:
             return self._open_without_text()
 
     @property

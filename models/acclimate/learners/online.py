@@ -15,7 +15,7 @@ from acclimate.learners import Batch, Learner
 from acclimate.learners.guard import Comparison, Record, find_harm
 from acclimate.options import StreamSettings
 
-CreateLearner = Callable[[str], Learner]
+type CreateLearner = Callable[[str], Learner]
 # A step can take gigabytes, so the whole process takes one at a time.
 _stepping = threading.Lock()
 

@@ -19,7 +19,7 @@ _LEARNING_RATE = 0.01
 _TOP_UP_STEPS = 150
 _MOST_TOP_UPS = 5
 
-Head = Callable[[Tensor], Tensor]
+type Head = Callable[[Tensor], Tensor]
 
 
 def generation_loss(logits: Tensor) -> Tensor:

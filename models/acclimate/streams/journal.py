@@ -15,7 +15,7 @@ from acclimate.streams.records import join_rows, list_layout, pack, split_rows, 
 from acclimate.streams.stream import Stream
 
 FORMAT = 1
-Changes = dict[str, bytes | None]
+type Changes = dict[str, bytes | None]
 """New contents, by part. None removes the part."""
 _FITS = ("method/", "learned-method/")
 _WEIGHTS = ("learner", "weights/", "unused-")

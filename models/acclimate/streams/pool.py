@@ -91,7 +91,7 @@ class StreamPool:
         others = {name: each for name, each in self.shadows.items() if name != owner}
         self.shadows = others if shadow is None else others | {owner: shadow}
 
-    def lock_of(self, key: StreamKey) -> "threading.RLock":
+    def lock_of(self, key: StreamKey) -> threading.RLock:
         with self._accounting:
             return self._locks.setdefault(key, threading.RLock())
 

@@ -21,7 +21,7 @@ from acclimate_service.settings import MAX_IMAGES, Settings
 if TYPE_CHECKING:
     from acclimate_service.cli.replay.target import Target
 
-Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+type Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 _COUNT = click.IntRange(min=1)
 _RATE = click.FloatRange(0, min_open=True)
 _SHARE = click.FloatRange(0, 1)
@@ -268,7 +268,7 @@ def replay(context: click.Context, /, url: str | None, api_key: str | None, **gi
     run(partial(RemoteTarget, url, api_key=api_key, retry_seconds=retry_seconds, settings=settings))
 
 
-def _load_local_target(given: dict[str, Any], own: dict[str, Any]) -> "Target":
+def _load_local_target(given: dict[str, Any], own: dict[str, Any]) -> Target:
     from acclimate_service.cli.replay.local import LocalTarget
 
     return LocalTarget(Settings(**given), own)

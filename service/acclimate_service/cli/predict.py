@@ -83,7 +83,7 @@ def _measure_columns(files: Sequence[str], labels: Sequence[str]) -> list[int]:
 
 
 def _format_row(cells: Sequence[str], widths: Sequence[int]) -> str:
-    return "  ".join(map(str.ljust, cells, widths))
+    return "  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True))
 
 
 def _make_printable(text: str) -> str:

@@ -41,7 +41,7 @@ def serve(settings: Settings) -> None:
             server.run([listener])
 
 
-def _configure(service: "Service", settings: Settings) -> uvicorn.Config:
+def _configure(service: Service, settings: Settings) -> uvicorn.Config:
     return uvicorn.Config(
         service.app,
         http=cast(type[Connection], partial(Connection, {}, settings.body_seconds)),
@@ -51,7 +51,7 @@ def _configure(service: "Service", settings: Settings) -> uvicorn.Config:
     )
 
 
-def _write_banner(service: "Service", settings: Settings, url: str, *, has_keys: bool) -> str:
+def _write_banner(service: Service, settings: Settings, url: str, *, has_keys: bool) -> str:
     manager = service.pipeline.manager
     store = service.pool.describe_store() if service.pool else "memory alone"
     shadow, info = manager.read_shadow(""), manager.describe_model()

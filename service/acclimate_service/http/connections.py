@@ -14,7 +14,7 @@ _SHARE_FOR_SOCKETS = 0.75
 class Connection(HttpToolsProtocol):
     """uvicorn has no time limit on headers, and no way to make room for a new connection."""
 
-    def __init__(self, waiting: dict["Connection", None], seconds: float, **arguments: Any) -> None:
+    def __init__(self, waiting: dict[Connection, None], seconds: float, **arguments: Any) -> None:
         """`waiting` is shared: the connections that wait for their client, the quietest first."""
         super().__init__(**arguments)
         self._waiting, self._seconds = waiting, seconds

@@ -4,7 +4,7 @@ import asyncio
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import Field, ValidationError
 from starlette.datastructures import UploadFile
@@ -23,7 +23,6 @@ from acclimate_service.http.schemas import Strict, describe_problems
 from acclimate_service.serving.pipeline import Pipeline
 from acclimate_service.settings import MAX_PARTS
 
-T = TypeVar("T")
 # Up to this size, a body is parsed at once, and does not wait behind large images.
 _SMALL_BODY_BYTES = 4 << 20
 
@@ -69,7 +68,7 @@ async def read_body(request: Request) -> bytearray:
     return body
 
 
-async def parse_body(pipeline: Pipeline, body: bytearray, parse: Callable[[bytearray], T]) -> T:
+async def parse_body[T](pipeline: Pipeline, body: bytearray, parse: Callable[[bytearray], T]) -> T:
     """Within the bound on decoding's memory."""
     if len(body) > _SMALL_BODY_BYTES:
         parse = pipeline.manager.encoder.decode_budget.reserve(COPIES_TO_PARSE * len(body))(parse)

@@ -21,7 +21,7 @@ class _Job:
     future: Future[Encoded] = field(default_factory=Future)
     queued_at: float = field(default_factory=time.perf_counter)
 
-    def can_join(self, first: "_Job", room: int) -> bool:
+    def can_join(self, first: _Job, room: int) -> bool:
         """Exact images run on an engine of their own."""
         return len(self.images) <= room and self.images[0].is_exact == first.images[0].is_exact
 

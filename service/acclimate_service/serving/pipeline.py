@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from acclimate import ImageError, Prediction
 from acclimate.options import MAX_PIXELS, NO_LEARNER
@@ -25,7 +25,6 @@ from acclimate_service.serving.workers import Kind, Workers
 from acclimate_service.settings import MAX_REQUEST_PIXELS, Settings
 from acclimate_service.telemetry.metrics import Metrics
 
-T = TypeVar("T")
 Images = Sequence[ImageInput | ImageError]
 # No stream has an empty name.
 _SLOW_READS = StreamKey("", "")
@@ -79,18 +78,18 @@ class Pipeline:
             prepared = await self._prepare(images, exact=exact)
         return await asyncio.wrap_future(self._batcher.encode(prepared))
 
-    async def change(self, call: Callable[..., T], key: StreamKey, *arguments: Any) -> T:
+    async def change[T](self, call: Callable[..., T], key: StreamKey, *arguments: Any) -> T:
         """Calls a method of the manager, after the stream's earlier batches and changes."""
         with self._workers.queue(key) as earlier_changes:
             await earlier_changes
             return await self._workers.run(key, lambda: "slow", partial(call, key, *arguments))
 
-    async def read(self, call: Callable[..., T], key: StreamKey, *arguments: Any) -> T:
+    async def read[T](self, call: Callable[..., T], key: StreamKey, *arguments: Any) -> T:
         """For quick reads, which need not wait for the store if the stream is in memory."""
         streams, work = self.manager.pool.streams, partial(call, key, *arguments)
         return await self._workers.run(key, lambda: "quick" if key in streams else "slow", work)
 
-    async def read_slowly(self, call: Callable[[StreamKey], T], key: StreamKey) -> T:
+    async def read_slowly[T](self, call: Callable[[StreamKey], T], key: StreamKey) -> T:
         """For costly views. They take turns with each other, and with no stream."""
         return await self._workers.run(_SLOW_READS, lambda: "slow", partial(call, key))
 

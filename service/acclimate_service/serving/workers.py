@@ -7,15 +7,14 @@ import logging
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 import torch
 
 from acclimate.types import StreamKey
 
-T = TypeVar("T")
-Kind = Literal["quick", "step", "slow"]
+type Kind = Literal["quick", "step", "slow"]
 """`slow` is for what may wait for the store, or runs a learner's weights without a step."""
 logger = logging.getLogger(__name__)
 
@@ -41,7 +40,7 @@ class Workers:
             if not (at_front.cancel() or at_front.cancelled()):
                 lock.release()
 
-    async def run(self, key: StreamKey, choose: Callable[[], Kind], work: Callable[[], T]) -> T:
+    async def run[T](self, key: StreamKey, choose: Callable[[], Kind], work: Callable[[], T]) -> T:
         """Waits for the stream's earlier work. Once begun, `work` is finished even if cancelled."""
         turn = self._turns.setdefault(key, asyncio.Lock())
         await turn.acquire()

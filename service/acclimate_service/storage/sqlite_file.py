@@ -8,12 +8,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from acclimate.errors import StateError, first_line
 from acclimate_service.storage import LEASE_SECONDS, DiskFullError
 
-T = TypeVar("T")
 logger = logging.getLogger(__name__)
 _PAGE_BYTES, _MOST_RESERVED = 16_384, 8 << 20
 _SECONDS_BETWEEN_REPAIRS = 60
@@ -51,7 +50,7 @@ class SqliteFile:
         """As many as a transaction can change within the reserve."""
         return max(2, self._measure_disk()[1] // (4 * _PAGE_BYTES))
 
-    def transact(self, kind: str, work: Callable[[sqlite3.Connection], T]) -> T:
+    def transact[T](self, kind: str, work: Callable[[sqlite3.Connection], T]) -> T:
         def attempt() -> T:
             with (database := self._open()):
                 database.execute(f"BEGIN {kind}")

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -11,14 +10,13 @@ from scipy.stats import rankdata
 
 from acclimate_service.cli.replay.load import Answered
 
-T = TypeVar("T")
 SURE = 0.8
 _BINS = 15
 _SIDES = ("source", "adapted")
 
 
 @dataclass(frozen=True)
-class Comparison(Generic[T]):
+class Comparison[T]:
     source: T
     adapted: T
 
@@ -104,10 +102,11 @@ def find_details(runs: Sequence[Answered], names: Sequence[str]) -> Details:
 
 
 def measure_calibration(confidence: npt.ArrayLike, correct: npt.ArrayLike) -> Calibration:
-    confidence = np.asarray(confidence)
+    confidence, correct = np.asarray(confidence), np.asarray(correct)
     bins = np.minimum((confidence * _BINS).astype(int), _BINS - 1)
     sizes, claimed, right = (np.bincount(bins, each) for each in (None, confidence, correct))
-    curve = [(100 * c / n, 100 * r / n) for n, c, r in zip(sizes, claimed, right, strict=True) if n]
+    sums = zip(sizes.tolist(), claimed.tolist(), right.tolist(), strict=True)
+    curve = [(100 * c / n, 100 * r / n) for n, c, r in sums if n]
     return Calibration(100 * float(np.abs(claimed - right).sum() / len(bins)), curve)
 
 
@@ -130,5 +129,5 @@ def _score_unknown(unknown: Answered, known: Answered, orders: int) -> UnknownSc
     return UnknownScores(round(len(unknown) / orders), _compare(count_sure), auroc)
 
 
-def _compare(measure: Callable[[str], T]) -> Comparison[T]:
+def _compare[T](measure: Callable[[str], T]) -> Comparison[T]:
     return Comparison(*map(measure, _SIDES))

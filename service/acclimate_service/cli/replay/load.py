@@ -16,7 +16,7 @@ from acclimate_service.cli.replay.target import Answer, Target
 
 _BATCHES_READ_AHEAD = 4
 
-Batch = dict[int, bytes]
+type Batch = dict[int, bytes]
 """Encoded images, by their position in the plan."""
 Answered = Sequence[tuple[Item, Answer]]
 

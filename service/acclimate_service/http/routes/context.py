@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Coroutine
 from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request
 from fastapi.security import HTTPBearer
@@ -13,8 +13,6 @@ from acclimate.streams import StreamManager
 from acclimate.types import StreamKey
 from acclimate_service.http import schemas
 from acclimate_service.serving.pipeline import Pipeline
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ def create_router(tag: str, problem: type = schemas.Problem) -> APIRouter:
     )
 
 
-async def while_connected(request: Request, work: Coroutine[None, None, T]) -> T:
+async def while_connected[T](request: Request, work: Coroutine[None, None, T]) -> T:
     """Drops the work if its client leaves. The body must have been read."""
     working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
     try:
