@@ -47,7 +47,7 @@ def test_thirty_audit_labels_prove_a_gain(played):
     rows = stream.draw_audit(30)
     assert len(set(rows)) == 30
     assert (given != IMAGES.logits.argmax(1))[rows].all()
-    assert stream.draw_audit(30) == sorted(rows)
+    assert stream.draw_audit(15) == rows[:15] != sorted(rows)[:15]
     measured = label(stream, rows).measured_accuracy.gain
     assert 0 < measured.low < round(gain, 4) <= measured.high
     assert measured.audit_labels == 30
@@ -76,6 +76,37 @@ def test_corrections_alone_prove_neither_gain_nor_harm():
     assert info.measured_accuracy.adapted == 0 < info.measured_accuracy.source
     assert info.measured_accuracy.gain.low < 0 < info.measured_accuracy.gain.high
     assert info.status == "adapting"
+    assert abs(info.measured_accuracy.gain.value) < 0.2
+
+    gain = float((given == truth).float().mean() - (source == truth).float().mean())
+    for row in stream.draw_audit(30):
+        info = label(stream, [row], truth)
+        assert info.measured_accuracy.gain.low < round(gain, 4) <= info.measured_accuracy.gain.high
+        assert info.status == "adapting"
+
+
+def test_an_audit_that_lacks_an_early_label_still_counts_and_says_how_old_it_is(played):
+    stream, _, gain = played
+    rows = stream.draw_audit(40)
+    answer(stream, encoded(64, seed=1), 32)
+    measured = label(stream, rows[1:]).measured_accuracy.gain
+    assert (measured.audit_labels, measured.images_since_audit) == (39, 64)
+    assert 0 < measured.low < gain
+
+
+@pytest.mark.parametrize("costs", ["default", {"a": 1.5}])
+def test_harm_needs_more_than_a_few_errors_even_if_all_changes_are_labelled(costs):
+    stream, source = new_stream("source", class_names=list("abcde")), IMAGES.logits.argmax(1)
+    stream.configure({"classes": list("abcd"), "costs": costs})
+    changed, statuses = (source == 4).nonzero().flatten().tolist()[:20], []
+    for at in changed:
+        stream.answer(IMAGES.select([at]))
+        statuses.append(label(stream, [len(statuses)], source).status)
+    assert "harm" not in statuses[:4]
+    assert statuses[-1] == "harm"
+
+    (copy := new_stream(class_names=list("abcde"))).copy_from("first", stream.copy_state())
+    assert (copy.describe().status, copy.describe().own_shadow) == ("harm", True)
 
 
 def test_a_fair_sample_of_the_users_own_can_show_harm(played):

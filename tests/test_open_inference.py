@@ -74,6 +74,11 @@ def test_a_sequence_is_a_stream_and_outlives_its_end(client, server, sequence):
     ]
 
 
+def test_it_can_answer_without_learning(client, server):
+    client.infer("acclimate", as_input(FILES), parameters={"stream": "v2-test", "learn": False})
+    assert server.get("/streams/v2-test").status_code == 404
+
+
 def test_the_client_shows_the_cause_of_an_error(client):
     with pytest.raises(InferenceServerException, match="image 1: not a JPEG"):
         client.infer("acclimate", as_input([FILES[0], b"<html>"]))

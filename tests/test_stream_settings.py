@@ -75,6 +75,47 @@ def test_priors_move_an_even_model_and_leave_one_that_has_them():
     assert score(knowing, priors=priors) > score(knowing + shares.log())
 
 
+def test_estimates_allow_for_the_classes():
+    images, truth = two_of_five()
+    # To the probe, these look more like class a than like their own.
+    features = images.generic_features + 1.3 * encoded(1000).generic_features[::5].mean(0)
+    images = replace(images, generic_features=torch.nn.functional.normalize(features))
+    stream = named_stream("source", reference=as_reference(list(range(200))))
+    stream.configure({"classes": ["b", "d"]})
+    served = accuracy(answer(stream, images, 32).argmax(1), truth)
+    estimate = stream.describe().signals.estimated_accuracy.adapted
+    assert estimate.accuracy == pytest.approx(served, abs=0.1)
+
+
+def test_a_limit_on_confidence_changes_no_answer_under_costs(monkeypatch):
+    def play():
+        (stream := named_stream()).configure({"costs": {"a": 20}})
+        return [stream.answer(encoded(320).select(range(at, at + 32))) for at in range(0, 320, 32)]
+
+    monkeypatch.setattr("acclimate.streams.stream.find_limit", lambda own, doubt: 0 * own + 1)
+    free = play()[-1]
+    monkeypatch.setattr("acclimate.streams.stream.find_limit", lambda own, doubt: 0 * own + 0.5)
+    limited = play()[-1]
+    assert limited.probabilities.max() < 0.51 < free.probabilities.max()
+    assert limited.classes.equal(free.classes)
+    assert len(free.classes.unique()) == 5
+
+
+def test_an_index_is_no_name_in_the_client(tiny_flags, tmp_path):
+    (labels := tmp_path / "labels.json").write_text('["1", "2", "3"]')
+    with (
+        serving(*tiny_flags, "--labels", labels) as server,
+        acclimate.Client(str(server.base_url)) as client,
+    ):
+        info = client.configure(classes=range(2), costs={1: 9, "1": 3})
+    assert (info.classes, info.costs) == (["1", "2"], {"2": 9, "1": 3})
+
+
+def test_classes_that_share_a_name_are_described_by_index():
+    (stream := new_stream(class_names=["crane", "cat", "crane"])).configure({"costs": {1: 2, 2: 3}})
+    assert stream.describe().costs == {"cat": 2, "2": 3}
+
+
 def test_costs_choose_the_answer_and_leave_the_confidences(toy):
     adapter, images = acclimate.Adapter(**toy, precision="fp32"), clustered(range(48))
     plain = adapter.predict(images)
@@ -168,6 +209,16 @@ def test_a_frozen_stream_keeps_its_statistics_and_weights(start, learner):  # no
     adapter.predict(clustered(range(0, 450, 3)))
     assert adapter.predict(probe) == expected
     assert adapter.describe().steps == steps
+    assert ("guard" in adapter.describe().overrides) == (learner != "none")
+
+
+def test_a_refused_copy_leaves_no_weights(start):  # noqa: F811
+    adapter = start(learner="tent", guard=False)
+    adapter.predict(tinted(range(128)), stream="old")
+    assert adapter.describe("old").steps > adapter.configure("new").steps
+    with pytest.raises(acclimate.SettingError, match="classes"):
+        adapter.configure("new", copy_of="old", classes=[0])
+    assert adapter.describe("new").steps == 0
 
 
 def test_settings_and_copies_are_stored(durable, toy):

@@ -43,6 +43,14 @@ def test_the_result_follows_the_gain(gain, result):
     assert find_verdict(simulate(random.Random(0), 1, gain), {}).result == result
 
 
+def test_a_few_changed_files_settle_nothing():
+    (run,) = simulate(random.Random(0), 1)
+    fixed = [pair for pair in run if pair[1].adapted != pair[1].source]
+    same = [pair for pair in run if pair[1].adapted == pair[1].source]
+    runs = fixed[:2], fixed[:4] + same, fixed[:8] + same
+    assert [find_verdict([each], {}).result for each in runs] == ["unclear", "unclear", "helps"]
+
+
 def test_auroc_counts_ties_as_half():
     assert measure_auroc([3, 1], [1, 2, 0]) == pytest.approx(4.5 / 6)
 

@@ -97,6 +97,8 @@ class Gain:
     high: float
     """With `low`, a 95% interval that stays valid however often it is looked at."""
     audit_labels: int
+    images_since_audit: int = 0
+    """Distinct ones that have come since the last draw. The audit does not speak for them."""
 
 
 @dataclass(frozen=True)

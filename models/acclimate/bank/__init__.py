@@ -28,7 +28,7 @@ _DUPLICATE_DISTANCE = 0.15
 _LOWEST_LOGIT = -80.0
 _NOTED = ("capacity", "clock", "label_revision", "ids")
 # Format 1 has none of these, and each starts at zero.
-_NOTED_LATER = ("changed_at", "own_since")
+_NOTED_LATER = ("changed_at", "own_since", "audited_at")
 _LATER_COLUMNS = {
     "revision": torch.int32,
     "unfamiliar": torch.float32,
@@ -36,6 +36,7 @@ _LATER_COLUMNS = {
     "reference_distance": torch.float32,
     "is_unknown": torch.bool,
     "audit_share": torch.float32,
+    "audit_place": torch.int32,
 }
 # The Python objects around a row.
 _BYTES_AN_ID = 200
@@ -94,6 +95,8 @@ class Bank:
     """From the nearest reference images, as a multiple of their own. 0 if there were none."""
     audit_share = Column()
     """If it was drawn for an audit, the share of changed answers at that time; or else 0."""
+    audit_place = Column()
+    """Its place in the order in which rows were drawn."""
     revision = Column()
     """Rises whenever the row's logits or features change, so that a store knows what to write."""
 
@@ -112,6 +115,8 @@ class Bank:
         """The `clock` when the images were last found to have changed."""
         self.own_since = 0
         """The rows from before this `clock` were copied from another stream."""
+        self.audited_at = 0
+        """The `clock` when rows were last drawn for an audit."""
         self.label_count = self.unknown_count = 0
         self.label_revision = 0
         self._rows: dict[str, int] = {}
@@ -233,9 +238,14 @@ class Bank:
         self.note_drawn([self._rows[id_] for id_, index in classes.items() if index is None], 0)
 
     def note_drawn(self, rows: Sequence[int], share: float) -> None:
-        # A new tensor, as for the labels.
-        self.columns["audit_share"] = self.audit_share.clone()
+        """In the order of the draw. A `share` of 0 takes them out of the audit."""
+        # New tensors, as for the labels.
+        self.columns |= {n: self.columns[n].clone() for n in ("audit_share", "audit_place")}
         self.audit_share[list(rows)] = share
+        if share:
+            places = self.audit_place.new_tensor(range(1, len(rows) + 1))
+            self.audit_place[list(rows)] = self.audit_place.max() + places
+            self.audited_at = self.clock
 
     def disown_rows(self) -> None:
         """They stay as evidence, but no longer count as this stream's images."""

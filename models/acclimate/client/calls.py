@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Integral
 from operator import index
 from typing import Any, TypedDict, Unpack
 from urllib.parse import quote
@@ -111,8 +112,14 @@ class Calls:
         self, stream: str = options.STREAM, **settings: Unpack[options.Overrides]
     ) -> Flow[StreamInfo]:
         """Creates the stream if it is new, and changes the given settings. Keeps the bank."""
+        given: dict[str, Any] = dict(settings)
+        for name in given.keys() & {"priors", "costs"}:
+            if isinstance(numbers := given[name], Mapping) and any(
+                isinstance(key, Integral) for key in numbers
+            ):
+                given[name] = _name_indices(numbers, (yield from self.model()).labels)
         # Sets and numpy's values become plain ones, and NaN a word that the server refuses.
-        text = to_json(settings, inf_nan_mode="strings", fallback=lambda value: value.tolist())
+        text = to_json(given, inf_nan_mode="strings", fallback=_make_plain)
         reply = yield from self._send("PUT", _locate(stream), json=json.loads(text))
         return parse(reply, StreamInfo)
 
@@ -175,3 +182,13 @@ def _check_url(given: str) -> str:
 def _locate(stream: str) -> str:
     # Dots too, or a stream named ".." would be read as a step up.
     return "/streams/" + quote(stream, safe="").replace(".", "%2E")
+
+
+def _name_indices(numbers: Mapping[Any, Any], names: Sequence[str]) -> dict[Any, Any]:
+    """A JSON key is text, so an index that is also a class's name goes by its own class's."""
+    clashes = {at: name for at, name in enumerate(names) if str(at) in names}
+    return {clashes.get(key, key): value for key, value in numbers.items()}
+
+
+def _make_plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else list(value)

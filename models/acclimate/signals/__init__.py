@@ -21,7 +21,9 @@ _BYTES_A_MOMENT = 256
 class Monitor:
     """Looks at a stream's bank now and then. `signals` can be read without the stream's lock."""
 
-    def __init__(self, bank: Bank, class_names: Sequence[str]) -> None:
+    def __init__(self, bank: Bank, class_names: Sequence[str], classes: Sequence[int] = ()) -> None:
+        self.classes = classes
+        """Those that can occur, if the user has said."""
         self.signals: Signals | None = None
         self.history: list[Moment] = []
         self.changes = 0
@@ -85,7 +87,7 @@ class Monitor:
         recent = RecentAnswers(self._bank, self._class_names)
         self.trust = float(self._bank.trust[recent.rows[-1]])
         distance = round(self._drift.measure(), 4)
-        estimated, obstacle = estimate_accuracy(self._bank, recent.rows, distance)
+        estimated, obstacle = estimate_accuracy(self._bank, recent.rows, distance, self.classes)
         self.signals = Signals(
             window=len(recent),
             drift=Drift(

@@ -36,7 +36,7 @@ class Audit:
     def draw(self, count: int) -> list[int]:
         """Rows to label. Those that were drawn before and still lack a label come first."""
         bank, frame = self._bank, self._find_frame()
-        rows = bank.is_awaited.nonzero().flatten().tolist()
+        rows = self._sort_as_drawn(bank.is_awaited).tolist()
         changed = frame & self._is_changed
         others = (changed & ~self._is_drawn).nonzero().flatten().tolist()
         # Seeded, so that a replay can be repeated; by the clock, so that each draw is new.
@@ -66,43 +66,69 @@ class Audit:
     def find_harm(self, since: int, costs: Tensor | None) -> str | None:
         """What the labels show, if it is harm. Only rows from the clock `since` on count."""
         bank = self._bank
-        outcome = (
-            self._outcome if costs is None else self._outcome * costs[bank.label] / costs.max()
-        )
+        weights = bank.logits.new_ones(bank.logits.shape[1]) if costs is None else costs
+        weights = weights / weights.max()
+        outcome = self._outcome * weights[bank.label]
         # An old gain must not hide what has happened since the images last changed.
         for start in sorted({since, max(since, bank.changed_at)}):
-            judged = self._is_judged & (bank.arrival >= start)
-            drawn = judged & self._is_drawn
-            samples = [drawn]
-            confirmed = (self._adapted == bank.label)[judged & ~drawn].float().mean()
-            if confirmed >= _LEAST_CONFIRMED and bound_mean(outcome[drawn])[0] <= 0:
-                samples.append(judged & self._is_changed)
-            for sample in samples:
-                if bound_mean(outcome[sample])[1] < 0:
-                    return _describe_outcomes(outcome[sample])
-        if since <= bank.own_since and costs is None and self._measure_gain().high < 0:
-            return _describe_outcomes(outcome[self._is_judged & self._is_changed])
+            is_late = bank.arrival >= start
+            drawn, low, high = self._bound_sample(self._is_drawn & is_late, outcome)
+            if high < 0:
+                return _describe_outcomes(outcome[drawn[self._is_judged[drawn]]])
+            judged, changed = self._is_judged & is_late, self._is_changed & is_late
+            if bound_mean(known := outcome[judged & changed])[1] >= 0:
+                continue
+            confirmed = (self._adapted == bank.label)[judged & ~self._is_drawn].float().mean()
+            is_fair = confirmed >= _LEAST_CONFIRMED and low <= 0
+            # Even if every change that has no label were a fix.
+            at_best = outcome.where(judged, weights[self._adapted])[changed & self._find_frame()]
+            if is_fair or at_best.sum() < 0:
+                return _describe_outcomes(known)
         return None
 
     def _measure_gain(self) -> Gain:
-        frame, drawn = self._find_frame(), self._is_judged & self._is_drawn
+        bank, frame = self._bank, self._find_frame()
         changed, images = frame & self._is_changed, max(1, int(frame.sum()))
         known = self._outcome[changed & self._is_judged]
         # Certain, however the labels were chosen: at worst and at best for the images with none.
-        doubt = (int(changed.sum()) - len(known)) / images
-        low, high = (float(known.sum()) / images + side * doubt for side in (-1, 1))
-        if not drawn.any():
-            value = float(known.sum()) / images + doubt * float(known.mean().nan_to_num())
+        value, doubt = float(known.sum()) / images, (int(changed.sum()) - len(known)) / images
+        low, high = value - doubt, value + doubt
+        largest = float(bank.audit_share.max()) or 1.0
+        gains = bank.audit_share * self._outcome
+        drawn, *sampled = self._bound_sample(self._is_drawn, gains / largest)
+        if not len(drawn):
             return Gain(round(value, 4), round(low, 4), round(high, 4), 0)
-        shares = self._bank.audit_share[drawn]
-        draws, largest = shares * self._outcome[drawn], float(shares.max())
-        sampled = [largest * end for end in bound_mean(draws / largest)]
-        if images < self._bank.clock - self._bank.own_since:
+        sampled = [largest * end for end in sampled]
+        if images < bank.clock - bank.own_since:
             low, high = sampled
         elif sampled[0] <= high and low <= sampled[1]:
             low, high = max(low, sampled[0]), min(high, sampled[1])
-        value = min(high, max(low, float(draws.mean())))
-        return Gain(round(value, 4), round(low, 4), round(high, 4), len(draws))
+        value = min(high, max(low, float(gains[drawn].mean())))
+        labels, later = int(self._is_judged[drawn].sum()), bank.clock - bank.audited_at
+        return Gain(round(value, 4), round(low, 4), round(high, 4), labels, later)
+
+    def _bound_sample(self, drawn: Tensor, values: Tensor) -> tuple[Tensor, float, float]:
+        """The drawn rows that count, and an interval for the mean of `values`, -1 to 1.
+
+        Only the start of a draw is a random sample, since the user may label the rest in any
+        order. So it ends before the first row with no label, or takes such rows at their worst.
+        """
+        rows = self._sort_as_drawn(drawn)
+        is_judged = self._is_judged[rows]
+        unbroken = rows[is_judged.cumprod(0).bool()]
+        found = [(unbroken, *bound_mean(values[unbroken]))]
+        if is_judged.sum() > len(unbroken):
+            rows = rows[: int(is_judged.nonzero().max()) + 1]
+            low, high = (
+                bound_mean(values.where(self._is_judged, worst)[rows])[side]
+                for side, worst in enumerate((-1, 1))
+            )
+            found.append((rows, low, high))
+        return min(found, key=lambda each: each[2] - each[1])
+
+    def _sort_as_drawn(self, mask: Tensor) -> Tensor:
+        rows = mask.nonzero().flatten()
+        return rows[self._bank.audit_place[rows].argsort(stable=True)]
 
     def _find_frame(self) -> Tensor:
         """A mask of the newest rows, back to the first gap: older ones are no fair sample."""

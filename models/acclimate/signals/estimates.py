@@ -4,7 +4,8 @@ A model that is sure and wrong looks like one that is sure and right. So its own
 basis. The reference's probe is one, and so are clusters that the method has found reason to trust.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -35,23 +36,25 @@ class Basis:
 
 
 def estimate_accuracy(
-    bank: Bank, rows: Tensor, drift: float
+    bank: Bank, rows: Tensor, drift: float, classes: Sequence[int]
 ) -> tuple[EstimatedAccuracy | None, str | None]:
     """Of these rows, which are in order of arrival; or else why there is none."""
-    if bases := find_bases(bank, rows, drift):
+    if bases := find_bases(bank, rows, drift, classes):
         return EstimatedAccuracy(*(each.finish() for each in bases)), None
     if len(rows) < _FEWEST_ROWS:
         return None, "There are too few images."
     return None, "Nothing vouches for these answers: give a reference set, or audit some images."
 
 
-def find_bases(bank: Bank, rows: Tensor, drift: float) -> list[Basis]:
-    """For the source's answers and the adapted ones; or none."""
+def find_bases(bank: Bank, rows: Tensor, drift: float, classes: Sequence[int] = ()) -> list[Basis]:
+    """For the source's answers and the adapted ones; or none. Only `classes` occur, if given."""
     adapted, trust = bank.adapted[rows], bank.trust[rows]
     sides = bank.logits[rows].argmax(1), adapted
     # An answer is as likely to be right as the method says, and else taken to be wrong.
     confidences = [bank.adapted_confidence[rows] * (each == adapted) for each in sides]
     if probe := bank.probe:
+        if classes and (narrow := probe.restrict(possible := adapted.new_tensor(classes))):
+            probe = replace(narrow, classes=possible[narrow.classes])
         return [
             _ask_probe(bank, probe, rows, *each) for each in zip(sides, confidences, strict=True)
         ]

@@ -21,18 +21,17 @@ class Answers:
     """[batch, classes]"""
     neighbours: list[list[Neighbour] | None]
     unfamiliar: Tensor
-    costs: Tensor | None
-    """[classes]: of missing each one."""
+    merits: Tensor
+    """[batch, classes]: what ranks them. Costs count here, and a limit on confidence does not."""
 
     @property
     def classes(self) -> Tensor:
-        """The answers with the least expected cost."""
-        return _weigh(self.probabilities, self.costs).argmax(1)
+        return self.merits.argmax(1)
 
     def select(self, positions: list[int]) -> Self:
         neighbours = [self.neighbours[at] for at in positions]
         chosen = self.probabilities[positions], neighbours, self.unfamiliar[positions]
-        return type(self)(*chosen, self.costs)
+        return type(self)(*chosen, self.merits[positions])
 
 
 def list_neighbours(say: Tensor, ids: Sequence[str]) -> list[list[Neighbour]]:
@@ -51,8 +50,8 @@ def build_predictions(
     if batch.scores is not None:
         is_untouched = probabilities.isclose(own, atol=1e-6).all(1, keepdim=True)
         own, probabilities = batch.scores, batch.scores.where(is_untouched, probabilities)
-    sources = _rank(own, labels, top_k if shadow else 1)
-    adapted = _rank(probabilities, labels, 1 if shadow else top_k, answers.costs)
+    sources = _rank(own, own, labels, top_k if shadow else 1)
+    adapted = _rank(probabilities, answers.merits, labels, 1 if shadow else top_k)
     unfamiliar = answers.unfamiliar.tolist()
     return [
         Prediction(
@@ -69,14 +68,7 @@ def build_predictions(
     ]
 
 
-def _weigh(probabilities: Tensor, costs: Tensor | None) -> Tensor:
-    return probabilities if costs is None else probabilities * costs
-
-
-def _rank(
-    probabilities: Tensor, labels: Labels, k: int, costs: Tensor | None = None
-) -> list[list[ClassScore]]:
-    merits = _weigh(probabilities, costs)
+def _rank(probabilities: Tensor, merits: Tensor, labels: Labels, k: int) -> list[list[ClassScore]]:
     if k == 1:
         classes = merits.argmax(1, keepdim=True)
     else:

@@ -1,6 +1,7 @@
 """What a user knows of a stream's classes: which can occur, how often, and what a miss costs."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
@@ -45,10 +46,16 @@ class ClassSettings:
         return changed
 
     def describe(self, names: Sequence[str]) -> dict[str, Any]:
+        counts = Counter(names if self.list_named() else ())
+
+        def name(index: int) -> str:
+            """In a way that can be given back."""
+            return names[index] if counts[names[index]] == 1 else str(index)
+
         return {
-            "classes": [names[index] for index in self.classes] or None,
-            "priors": {names[index]: value for index, value in self.priors.items()} or None,
-            "costs": {names[index]: value for index, value in self.costs.items()} or None,
+            "classes": list(map(name, self.classes)) or None,
+            "priors": {name(index): value for index, value in self.priors.items()} or None,
+            "costs": {name(index): value for index, value in self.costs.items()} or None,
         }
 
     def save(self) -> dict[str, Any]:
@@ -99,6 +106,11 @@ class ClassSettings:
         even, one = shares * len(shares), torch.ones_like(shares)
         weights = (shares / seen).clamp(even.minimum(one), even.maximum(one))
         return normalize(answers * self.widen(weights), p=1, eps=1e-30)
+
+    def weigh(self, answers: Tensor) -> Tensor:
+        """A new tensor, whose largest class has the least expected cost."""
+        costs = self.list_costs(answers)
+        return answers.clone() if costs is None else answers * costs
 
     def list_costs(self, like: Tensor) -> Tensor | None:
         """[classes], or None if all misses cost the same."""

@@ -29,7 +29,7 @@ from acclimate.streams.class_settings import CLASS_SETTINGS, ClassSettings
 from acclimate.streams.renormalisation import Renormalisation
 from acclimate.streams.snapshot import Snapshot
 from acclimate.streams.thumbnails import Thumbnails
-from acclimate.types import MeasuredAccuracy, StreamInfo
+from acclimate.types import MeasuredAccuracy, Neighbour, StreamInfo
 
 # Bounds the memory that a method needs for one call.
 _LARGEST_PART = 256
@@ -115,12 +115,13 @@ class Stream:
             self.class_settings.priors,
         ):
             self.methods = {}
-        self.class_settings = known
+        self.class_settings, self.monitor.classes = known, known.classes
         if self.harm and given.get("shadow", True) is not True:
             self.harm, self._judged_since = None, self.bank.clock
         if is_frozen and not self.snapshot:
             # Or a restart with other options would change its answers.
-            self.overrides |= {"method": self.settings.method, "learner": self.settings.learner}
+            pinned = ("method", "learner", "guard") if self.learning else ("method", "learner")
+            self.overrides |= {name: getattr(self.settings, name) for name in pinned}
             self.snapshot = self._take_snapshot().detach()
         self.snapshot = self.snapshot if is_frozen else None
 
@@ -129,10 +130,12 @@ class Stream:
         shadow = self.overrides.get("shadow")
         self.load_state_dict(parts)
         self.copy_of, self.images, self.changed = name, 0, 0
-        self.harm = self.measured_accuracy = None
+        # What did harm there would do harm here, so that stays, and with it shadow mode.
+        self.harm = self.harm and f"{self.harm}, in the stream that this one was copied from"
+        self.measured_accuracy = None
         self.bank.disown_rows()
         self.monitor.restart()
-        self.configure({"shadow": shadow})
+        self.configure({"shadow": None if self.harm else shadow})
 
     def copy_state(self) -> dict[str, State]:
         return copy.deepcopy(self.state_dict())
@@ -188,6 +191,8 @@ class Stream:
         """In all that was not set for it, the stream follows today's defaults."""
         head, tensors = parts["head"]
         stored = {"method": head["method"], "shadow": head.get("shadow"), **head["learning"]}
+        if self.learning and self.learning.steps and "learner" not in parts:
+            self._use_overrides({"learner": NO_LEARNER})
         self._unused_learners = {
             part.partition("/")[2] or stored["learner"]: each
             for part, each in parts.items()
@@ -218,7 +223,7 @@ class Stream:
         self.renormalisation = self._start_renormalisation()
         if self.renormalisation and "renormalisation" in parts:
             self.renormalisation.load_state_dict(*parts["renormalisation"])
-        monitor = Monitor(self.bank, self._config.class_names)
+        monitor = Monitor(self.bank, self._config.class_names, self.class_settings.classes)
         if "monitor" in parts:
             monitor.load_state_dict(*parts["monitor"])
         self.monitor = monitor
@@ -263,12 +268,9 @@ class Stream:
         """Stores the batch, and answers it. Without `learn`, nothing of the stream changes."""
         known = self.class_settings
         # An image with a non-finite feature is not stored, and keeps the source's answer.
-        answers = Answers(
-            known.widen(known.narrow(batch.logits).softmax(1)),
-            [[] if explain else None for _ in batch.ids],
-            batch.logits.new_ones(len(batch)),
-            known.list_costs(batch.logits),
-        )
+        own = known.widen(known.narrow(batch.logits).softmax(1))
+        neighbours: list[list[Neighbour] | None] = [[] if explain else None for _ in batch.ids]
+        answers = Answers(own, neighbours, own.new_ones(len(batch)), known.weigh(own))
         parts = torch.cat([answers.probabilities, batch.source_features, batch.generic_features], 1)
         usable = parts.isfinite().all(1).nonzero().flatten().tolist()
         step = min(_LARGEST_PART, self.bank.largest_batch)
@@ -279,14 +281,15 @@ class Stream:
             bank, rows, method, found = reading
             unfamiliar, doubt = measure_unfamiliarity(bank, rows, found.argmax(1))
             found = known.apply_priors(found, bank)
+            answers.merits[positions] = known.weigh(found)
             if method.sharpens:
                 limit = find_limit(part.logits.softmax(1).amax(1), doubt)
                 found = known.widen(limit_confidence(known.narrow(found), limit))
             answers.probabilities[positions], answers.unfamiliar[positions] = found, unfamiliar
             if explain:
                 shown = list_neighbours(method.explain(rows), bank.ids)
-                for position, neighbours in zip(positions, shown, strict=True):
-                    answers.neighbours[position] = neighbours
+                for position, some in zip(positions, shown, strict=True):
+                    neighbours[position] = some
             if learn:
                 self._record(part, reading, answers.select(positions), positions[-1] + 1)
         if learn:

@@ -161,7 +161,9 @@ class SqliteFile:
 def _connect(path: Path) -> sqlite3.Connection:
     if not path.exists():
         path.touch(mode=0o600)
-    database = sqlite3.connect(path, LEASE_SECONDS, isolation_level=None, check_same_thread=False)
+    database = sqlite3.connect(
+        path, timeout=LEASE_SECONDS, isolation_level=None, check_same_thread=False
+    )
     database.text_factory = lambda text: text.decode(errors="replace")
     try:
         return database.executescript(_SCHEMA).connection

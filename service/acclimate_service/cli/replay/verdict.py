@@ -89,9 +89,11 @@ def _estimate_gain(
     # Cluster-robust variances, joined by Welch and Satterthwaite's rule.
     totals = [np.bincount(group, weights * (outcome - gain)) for group in (file, order)]
     parts = [(len(t) / (len(t) - 1) * float(t @ t), len(t) - 1) for t in totals if len(t) > 1]
-    variance, reach = sum(part for part, _ in parts), 0.0
-    if variance > 1e-12:
-        freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts)
-        reach = float(stdtrit(freedom, 0.975)) * variance**0.5
+    # One more file fixed and one broken (Bonett and Price), or a few changes would look certain.
+    by_file = np.bincount(file, weights)
+    parts.append((2 * (100 * float(by_file @ by_file)) ** 2, len(by_file) - 1))
+    variance = sum(part for part, _ in parts)
+    freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts)
+    reach = float(stdtrit(freedom, 0.975)) * variance**0.5
     by_order = np.bincount(order, weights * outcome) / np.bincount(order, weights)
     return Interval(gain, max(-100, gain - reach), min(100, gain + reach), by_order.tolist())

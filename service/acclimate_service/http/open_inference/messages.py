@@ -42,6 +42,7 @@ OUTPUTS = {
 class _Parameters(Strict):
     stream: StrictStr | None = None
     sequence_id: StrictInt | StrictStr = 0
+    learn: bool = True
     binary_data_output: bool = False
     # Triton's clients send these. A stream outlives a sequence, and requests are served in order.
     sequence_start: bool = False
@@ -90,6 +91,10 @@ class InferRequest(BaseModel):
             return cls.model_validate_json(text), memoryview(body)[len(text) :]
         except ValidationError as error:
             raise BadRequestError(describe_problems(error.errors())) from None
+
+    @property
+    def learn(self) -> bool:
+        return (self.parameters or _Parameters()).learn
 
     @property
     def stream(self) -> str:

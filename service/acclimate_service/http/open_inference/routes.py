@@ -109,7 +109,8 @@ async def infer(request: Request, _: NoQuery, caller: Caller) -> Response:
 
     asked, images = await parse_body(caller.pipeline, await read_body(request), parse)
     key, wanted = caller.key(asked.stream), asked.choose_outputs()
-    predictions = await while_connected(request, caller.pipeline.predict(images, key, top_k=1))
+    work = caller.pipeline.predict(images, key, top_k=1, learn=asked.learn)
+    predictions = await while_connected(request, work)
     head: dict[str, Any] = {"model_name": NAME, "model_version": VERSION}
     head |= {"id": asked.id} if asked.id is not None else {}
     head["parameters"] = {"stream": key.name, "shadow": predictions[0].shadow}
