@@ -134,7 +134,7 @@ def serving(
                 if not (process.stdout and (printed := process.stdout.readline())):
                     raise ChildProcessError(f"the server exited with {process.wait()}")
                 banner += printed
-            with Server(base_url=re.findall(r"http://\S+", banner)[0], timeout=300) as server:
+            with Server(base_url=re.findall(r"Ready at (\S+)", banner)[0], timeout=300) as server:
                 server.banner, server.process = banner, process
                 yield server
         finally:

@@ -24,8 +24,8 @@ from tests.helpers import CLASSES, picture, run
 
 
 def plan(*folders, **options):
-    scenario = Scenario(folders=folders, **options)
-    return scenario.plan(scenario.scan(), Labels(CLASSES), Decoding())
+    scenario = Scenario(sources=list(map(str, folders)), **options)
+    return scenario.plan(scenario.scan(folders[0]), Labels(CLASSES), Decoding())
 
 
 @given(classes=st.lists(st.integers(0, 5), min_size=1), seed=st.integers(0, 9))

@@ -73,8 +73,8 @@ def streams(folder: Path, count: int) -> None:
 def fail_over(folder: Path, assets: Path) -> None:
     """On Ray Serve, with a PACS model on art paintings."""
     model = assets / "models/pacs_photo"
-    scenario = Scenario(folders=[assets / "data/pacs/art_painting"], limit=1024)
-    items = scenario.plan(scenario.scan(), load_model(model).labels, Decoding())
+    scenario = Scenario(sources=[str(assets / "data/pacs/art_painting")], limit=1024)
+    items = scenario.plan(scenario.scan(Path()), load_model(model).labels, Decoding())
     images, truth = [item.read() for item in items], [item.class_index or 0 for item in items]
     with (
         RedisServer(folder) as redis,

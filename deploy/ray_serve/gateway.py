@@ -18,6 +18,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from acclimate import AcclimateError, options
+from acclimate.listing import read_names
 from acclimate_service.cli import read_environment
 from acclimate_service.http import paths
 from acclimate_service.http.access import Access, CheckAccess
@@ -37,6 +38,8 @@ class Gateway:
         settings = read_environment()
         access = Access.decide(settings, loopback_only=False)
         self._replicas = replicas
+        is_external = settings.model == options.EXTERNAL
+        self._scores = len(read_names(settings.labels, None)) if is_external else 0
         self._asked_at, self._any_runs = 0.0, True
         self._app = CheckAccess(LimitBody(self._forward, settings, access.names), access)
 
@@ -57,7 +60,7 @@ class Gateway:
         if path == paths.METRICS:
             return await self._gather_metrics(call)
         if not paths.is_public(path):
-            stream = await _find_stream(request)
+            stream = await _find_stream(request, self._scores)
             replicas = replicas.options(session_id=json.dumps([request.scope["owner"], stream]))
         for _ in range(_ATTEMPTS):
             # Each request can be made twice: an image is stored once, and a change says its result.
@@ -103,7 +106,7 @@ class Gateway:
         return Response(generate_latest(merged), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-async def _find_stream(request: Request) -> str:
+async def _find_stream(request: Request, scores: int) -> str:
     path: str = request.scope["path"]
     if path.startswith("/streams/"):
         return path.removeprefix("/streams/")
@@ -111,7 +114,8 @@ async def _find_stream(request: Request) -> str:
         # If it cannot be read, any replica will say why.
         with contextlib.suppress(AcclimateError, HTTPException):
             body = await request.body()
-            return (await asyncio.to_thread(InferRequest.parse, request.headers, body))[0].stream
+            asked, _ = await asyncio.to_thread(InferRequest.parse, request.headers, body, scores)
+            return asked.stream
     return request.query_params.get("stream", options.STREAM)
 
 

@@ -10,13 +10,24 @@ from acclimate.errors import (
     ImageError,
     LabelError,
     ModelError,
+    ModelServerError,
     RequestError,
+    ScoresError,
     SettingError,
     StateError,
     TooManyStreamsError,
+    UnknownImageError,
     UnknownStreamError,
 )
-from acclimate.types import ClassScore, ModelInfo, Neighbour, Prediction, Signals, StreamInfo
+from acclimate.types import (
+    ClassScore,
+    ModelInfo,
+    Neighbour,
+    Prediction,
+    Signals,
+    StreamInfo,
+    TrueLabel,
+)
 
 if TYPE_CHECKING:
     from acclimate.adapter import Adapter
@@ -24,6 +35,7 @@ if TYPE_CHECKING:
     from acclimate.classifiers.labels import Labels
     from acclimate.client import AsyncClient, Client
     from acclimate.imaging import decode_image, encode_image
+    from acclimate.imaging.locations import locate
     from acclimate.imaging.preprocessing import Preprocessing
     from acclimate.imaging.samples import Decoding
     from acclimate.offline import retrain
@@ -43,19 +55,24 @@ __all__ = [
     "Labels",
     "ModelError",
     "ModelInfo",
+    "ModelServerError",
     "Neighbour",
     "Prediction",
     "Preprocessing",
     "RequestError",
+    "ScoresError",
     "SettingError",
     "Signals",
     "StateError",
     "StreamInfo",
     "TooManyStreamsError",
+    "TrueLabel",
+    "UnknownImageError",
     "UnknownStreamError",
     "decode_image",
     "encode_image",
     "find_images",
+    "locate",
     "retrain",
     "scan_folder",
 ]
@@ -65,6 +82,7 @@ _SLOW_TO_IMPORT = {
     "Decoding": "imaging.samples",
     "Labels": "classifiers.labels",
     "Preprocessing": "imaging.preprocessing",
+    "locate": "imaging.locations",
     "retrain": "offline",
     **dict.fromkeys(["AsyncClient", "Client"], "client"),
     **dict.fromkeys(["decode_image", "encode_image"], "imaging"),

@@ -1,12 +1,12 @@
 """The library's front door: models and streams behind one object."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, Unpack
 
 from acclimate.options import STREAM, SUGGESTIONS, TOP_K, Options, Overrides, PathLike
-from acclimate.streams import ImageInput, StreamFactory, StreamManager, StreamPool
-from acclimate.types import ModelInfo, Moment, Prediction, StreamInfo, StreamKey
+from acclimate.streams import ImageInput, Metadata, StreamFactory, StreamManager, StreamPool
+from acclimate.types import ModelInfo, Moment, Prediction, StreamInfo, StreamKey, TrueLabel
 
 
 def _taking[**P](
@@ -27,8 +27,8 @@ def _taking[**P](
 class Adapter:
     """A classifier that adapts to each stream of images that it is shown.
 
-    `model` is the name or folder of a timm or transformers model, an ONNX file, an architecture
-    (with `checkpoint`) or a module. `labels` is a file or a list of class names.
+    `model` is a model's name, folder or file, an architecture (with `checkpoint`), a model server's
+    URL, a module or other callable, or "external". `labels` is a file or a list of class names.
     `reference` is labelled images from the model's own domain: class folders, or a CSV.
     Threads may share an adapter.
     """
@@ -45,13 +45,17 @@ class Adapter:
         top_k: int = TOP_K,
         explain: bool = False,
         learn: bool = True,
+        names: Sequence[str | None] | None = None,
+        logits: Any = None,
+        probabilities: Any = None,
     ) -> list[Prediction]:
         """Answers one batch. With an unreadable image in it, raises and changes nothing.
 
-        With `learn=False`, the images leave no trace in the stream.
+        With `learn=False`, the images leave no trace in the stream. `names` are your own ids for
+        them. An external model needs its `logits` or `probabilities`, as [images, classes].
         """
-        key = StreamKey("", stream)
-        if not (batch := self.manager.encode(images, exact=self.manager.is_shadow(key))):
+        key, metadata = StreamKey("", stream), Metadata(names, logits, probabilities)
+        if not (batch := self.manager.encode(images, metadata, exact=self.manager.is_shadow(key))):
             return []
         return self.manager.answer(
             key, batch, top_k=top_k, explain=explain, learn=learn
@@ -60,8 +64,16 @@ class Adapter:
     def feedback(
         self, labels: Mapping[str, str | int | None], *, stream: str = STREAM
     ) -> StreamInfo:
-        """Sets true labels, by prediction id: all of them, or none. None withdraws a label."""
+        """Sets true labels, by id or name: all of them, or none. None withdraws a label."""
         return self.manager.feedback(StreamKey("", stream), labels)
+
+    def labels(self, stream: str = STREAM) -> list[TrueLabel]:
+        """All that were given as feedback, in the order in which their images came."""
+        return self.manager.list_labels(StreamKey("", stream))
+
+    def erase(self, image: str, *, stream: str = STREAM) -> None:
+        """Removes the image with this id or name from the stream, with its label."""
+        self.manager.erase(StreamKey("", stream), image)
 
     def suggest(
         self, count: int = SUGGESTIONS, *, stream: str = STREAM, purpose: str = "teach"

@@ -24,6 +24,18 @@ class ModelError(AcclimateError):
     code = "model_failed"
 
 
+class ModelServerError(AcclimateError):
+    """The server that holds the model is down or slow, or gave a reply that cannot be used."""
+
+    code = "model_server_failed"
+
+
+class ScoresError(AcclimateError):
+    """The scores that a caller sent for an external model are missing, or cannot be used."""
+
+    code = "bad_scores"
+
+
 class LabelError(AcclimateError):
     """A name matches none of the model's classes, or several."""
 
@@ -54,6 +66,12 @@ class FeedbackError(AcclimateError):
     """Labels cannot be taken: an id is not in the bank, or there are too many."""
 
     code = "bad_feedback"
+
+
+class UnknownImageError(AcclimateError):
+    """The stream has no record of an image with this id or name."""
+
+    code = "unknown_image"
 
 
 class UnknownStreamError(AcclimateError):

@@ -6,21 +6,24 @@ environment's variables all follow from these fields.
 
 import math
 import os
+import re
 from collections import ChainMap, Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict
+from numbers import Integral
+from pathlib import PurePath
+from typing import Any, Literal, Self, TypedDict
+from uuid import UUID
 
 from acclimate.errors import SettingError
-
-if TYPE_CHECKING:
-    from torch import nn
 
 type PathLike = str | os.PathLike[str]
 type GivenLabels = PathLike | Sequence[str] | Mapping[Any, Any] | None
 
 MODEL = "resnet50.a1_in1k"
 GENERIC = "vit_small_patch14_dinov2.lvd142m"
+EXTERNAL = "external"
+"""As the model: the caller runs it, and sends its scores."""
 METHOD = "consensus"
 STREAM = "default"
 URL = "http://localhost:8000"
@@ -35,9 +38,13 @@ BANK_CAPACITY = 2048
 # With fewer images, chance alone can look like clusters. The web page quotes it.
 FEWEST_TO_ADAPT = 56
 MAX_STREAM_NAME = 128
+MAX_IMAGE_NAME = 1024
+NO_FILE_NAMES = ("-", "blob", "upload")
+"""What curl, browsers and httpx call an upload that has no name."""
 MAX_PIXELS = 80_000_000
 PRECISIONS = ("auto", "fp32", "bf16", "int8")
 OUTPUTS = ("auto", "logits", "probabilities", "sigmoid")
+ACTIVATIONS = ("relu", "gelu", "silu", "leaky_relu", "hardswish", "tanh", "none")
 SEARCHES = ("torch", "faiss")
 METHODS = {
     "source": "acclimate.methods.source:Source",
@@ -82,9 +89,8 @@ class Checked:
 
 @dataclass(frozen=True)
 class ModelOptions(Checked):
-    # Quoted, or `inspect.signature` would need torch, which the client does not import.
-    model: "PathLike | nn.Module" = setting(  # noqa: UP037
-        MODEL, "A timm or transformers name or folder; FILE.onnx."
+    model: PathLike | Callable[..., Any] = setting(
+        MODEL, "A name, folder or file; a model server's URL; MODULE:NAME; or external."
     )
     _: KW_ONLY
     checkpoint: PathLike | None = setting(
@@ -93,6 +99,13 @@ class ModelOptions(Checked):
     checkpoint_key: str | None = setting(
         None, "Which of its sets of weights, such as state_dict.", metavar="KEY"
     )
+    head_activation: str = setting(
+        "relu", "Between the layers of a checkpoint's own head.", choices=ACTIVATIONS
+    )
+    model_version: str | None = setting(
+        None, "Tells apart models whose weights acclimate cannot see.", metavar="TEXT"
+    )
+    model_timeout: float = setting(30.0, "Seconds to wait for a model server.", low=1e-3, high=3600)
     labels: GivenLabels = setting(
         None, "Class names: one per line, or CSV, JSON or YAML.", metavar="FILE"
     )
@@ -112,6 +125,7 @@ class ModelOptions(Checked):
         "Labelled images from the model's own domain: class folders, or a CSV.",
         metavar="PATH",
     )
+    check_reference: bool = setting(True, "Refuse a model that is near chance on the reference.")
     device: str = setting("auto", "auto, cpu, cuda or cuda:N.")
     precision: str = setting("auto", choices=PRECISIONS)
     decode_memory: int = setting(2048, "MiB for all the images being decoded.", low=1)
@@ -162,6 +176,10 @@ class StreamSettings(Checked):
 @dataclass(frozen=True, kw_only=True)
 class Options(StreamSettings, ModelOptions):
     bank_capacity: int = setting(BANK_CAPACITY, "Rows per stream.", low=1)
+    answers_kept: int = setting(250_000, "Images per stream that a label can still name.", low=0)
+    prediction_log: PathLike | None = setting(
+        None, "Appends each prediction, as JSON lines.", metavar="FILE"
+    )
     max_streams: int = setting(100_000, low=1)
     stream_memory: int = setting(4096, "MiB for all streams.", low=1)
     search: str = setting("torch", "Neighbour search.", choices=SEARCHES)
@@ -220,3 +238,31 @@ def check_stream_name(name: str) -> str:
     if not (isinstance(name, str) and name.isprintable() and 1 <= len(name) <= MAX_STREAM_NAME):
         raise SettingError(f"A stream's name must be 1 to {MAX_STREAM_NAME} printable characters.")
     return name
+
+
+def check_image_names(names: object, images: int) -> list[str | None]:
+    """A number stands for its digits."""
+    given: list[Any] = (
+        [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
+    )
+    if len(given) != images:
+        raise SettingError(f"names has {len(given)} items, for {images} images.")
+    given = [
+        str(each) if isinstance(each, Integral | UUID | os.PathLike) else each for each in given
+    ]
+    for each in given:
+        if not (each is None or (isinstance(each, str) and 1 <= len(each) <= MAX_IMAGE_NAME)):
+            raise SettingError(
+                f"In names, each must be a text of 1 to {MAX_IMAGE_NAME} characters."
+            )
+    return [each and each.encode(errors="replace").decode() for each in given]
+
+
+def name_file(image: object) -> str | None:
+    """The name that an image has by default."""
+    name = PurePath(image).name if isinstance(image, str | os.PathLike) else None
+    return check_image_names([name[-MAX_IMAGE_NAME:] if name else None], 1)[0]
+
+
+def hide_password(address: str) -> str:
+    return re.sub(r"(?<=://)[^/]*@", "", address)

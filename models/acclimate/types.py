@@ -28,6 +28,8 @@ class ClassScore:
     label: str
     class_index: int
     confidence: float
+    top: list[ClassScore] | None = field(default=None, compare=False, repr=False)
+    """Under a prediction's `source` and `adapted`: that answer's own likeliest classes."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Prediction:
     """With `explain`: the stored images that weighed most in the adapted answer."""
     unfamiliar: float = 0.0
     """From 0 to 1: how much the image looks like none of the model's classes."""
+    name: str | None = field(default=None, compare=False)
+    """The caller's own, or else its file's."""
 
     @property
     def changed(self) -> bool:
@@ -226,6 +230,15 @@ class StoredImage:
     adapted: int
     label: int | None
     """The class given as feedback."""
+    name: str | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True)
+class TrueLabel:
+    id: str
+    name: str | None
+    label: str | int
+    """A class's name, or `unknown`. Where two classes share a name, the index."""
 
 
 @dataclass(frozen=True)
@@ -240,14 +253,14 @@ class ReferenceInfo:
     """The distinct ones that are in use."""
     classes: int
     """How many of the model's classes they cover."""
-    accuracy: float
-    """The unadapted model's on them, from 0 to 1."""
+    accuracy: float | None
+    """The unadapted model's on them, from 0 to 1. None if it is external, with no scores."""
 
     def __str__(self) -> str:
         return (
             f"{self.images:,} image{'s' * (self.images > 1)} of {self.classes:,} "
-            f"class{'es' * (self.classes > 1)}; the model gets {self.accuracy:.1%} right"
-        )
+            f"class{'es' * (self.classes > 1)}"
+        ) + ("" if self.accuracy is None else f"; the model gets {self.accuracy:.1%} right")
 
 
 @dataclass(frozen=True)
@@ -275,3 +288,5 @@ class ModelInfo:
     bit_depth: int | None = None
     bands: list[int] | None = None
     reference: ReferenceInfo | None = None
+    fingerprint: str = ""
+    """Of the weights and preprocessing. Stores and the prediction log carry it."""

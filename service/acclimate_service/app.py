@@ -43,6 +43,8 @@ def assemble(settings: Settings, access: Access) -> Iterator[Service]:
         app = create_app(pipeline, access, settings)
         # What is loaded stays, and a collection that walked it would stall every request.
         gc.freeze()
+        # Or extensions report, at the exit, what was frozen as leaked.
+        stack.callback(gc.unfreeze)
         yield Service(app, pipeline, durable)
 
 

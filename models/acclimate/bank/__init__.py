@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, one_hot
 
 from acclimate.bank.probe import Probe
 from acclimate.bank.reference import Reference
@@ -25,6 +25,10 @@ OF_NO_CLASS = -2
 
 # A near-duplicate is nearer to an earlier row than this share of the mean distance between rows.
 _DUPLICATE_DISTANCE = 0.15
+# The novelty of a row that was carried over from another model.
+_CARRIED = -1.0
+# Until similar images show otherwise, the new model is taken to have such a row's label right.
+_CARRIED_MARGIN = 5.0
 _LOWEST_LOGIT = -80.0
 _NOTED = ("capacity", "clock", "label_revision", "ids")
 # Format 1 has none of these, and each starts at zero.
@@ -124,6 +128,13 @@ class Bank:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def __contains__(self, id_: str) -> bool:
+        return id_ in self._rows
+
+    @property
+    def has_evidence(self) -> bool:
+        return bool(self) and not self.is_near_duplicate.all()
+
     @property
     def is_labelled(self) -> Tensor:
         return self.label != UNLABELLED
@@ -166,9 +177,11 @@ class Bank:
     def add(self, batch: Encoded) -> Tensor:
         """Stores at most `largest_batch` finite images, and returns the row of each."""
         new = {id_: at for at, id_ in enumerate(batch.ids) if id_ not in self._rows}
+        known = {id_: at for at, id_ in enumerate(batch.ids) if id_ in self._rows}
+        if known:
+            self._refresh(batch.select(list(known.values())))
         if new:
-            kept = [self._rows[id_] for id_ in batch.ids if id_ in self._rows]
-            self._store(batch.select(list(new.values())), kept)
+            self._store(batch.select(list(new.values())), [self._rows[id_] for id_ in known])
         rows = self.find_rows(batch.ids)
         self.last_posted[rows] = self.clock
         return rows
@@ -214,13 +227,6 @@ class Bank:
 
     def set_labels(self, classes: Mapping[str, int | None]) -> None:
         """Sets or withdraws the labels of stored images: all of them, or none."""
-        missing = [id_[:64] for id_ in classes if id_ not in self._rows]
-        if missing:
-            raise FeedbackError(
-                f"Unknown or evicted id {', '.join(map(repr, missing[:5]))}"
-                f"{f' and {len(missing) - 5} more' if len(missing) > 5 else ''}: "
-                "post the image to this stream again, then label it."
-            )
         if not classes:
             return
         labels = self.label.masked_fill(self.is_unknown, OF_NO_CLASS)
@@ -252,6 +258,38 @@ class Bank:
         self.own_since = self.clock
         if self:
             self.note_drawn(range(len(self)), 0)
+
+    def remove(self, id_: str) -> None:
+        """The last row takes its place. The old tensors stay as they are."""
+        if (row := self._rows.get(id_)) is None:
+            return
+        order = [len(self) - 1 if at == row else at for at in range(len(self) - 1)]
+        notes, columns = self.state_dict()
+        columns = {name: each[order] for name, each in columns.items()} if order else {}
+        if row < len(order):
+            columns["revision"][row] = self.revision.max() + 1
+        notes |= {"ids": [self.ids[at] for at in order], "label_revision": self.label_revision + 1}
+        self.load_state_dict(notes, columns)
+        if self and not self.has_evidence:
+            self._mark_near_duplicates()
+
+    def carry_over(self, moves: Mapping[int, int], classes: int, width: int) -> None:
+        """For another model, of which the rows have no outputs. `moves` renumbers the labels."""
+        self.changed_at = self.clock
+        self.disown_rows()
+        if not self:
+            return
+        moved = self.label.new_tensor([moves.get(at, at) for at in self.label.tolist()])
+        answer, generic = moved.clamp_min(0), self.generic_features
+        logits = _CARRIED_MARGIN * one_hot(answer, classes) * (moved >= 0)[:, None]
+        kept = {name: self.columns[name][: len(self)] for name in ("arrival", "last_posted")}
+        kept["is_unknown"] = self.is_unknown | (moved == OF_NO_CLASS)
+        kept["label"], kept["first_adapted"] = moved.clamp_min(UNLABELLED), answer
+        self.columns = {}
+        batch = Encoded(self.ids, logits, generic.new_zeros(len(generic), width), generic)
+        values = self._list_values(batch, torch.full_like(generic[:, 0], _CARRIED)) | kept
+        self.columns = {name: each.clone() for name, each in values.items()}
+        self.is_near_duplicate.fill_(True)
 
     def replace_labels(self, labels: Tensor) -> None:
         if not labels.equal(self.label):
@@ -304,7 +342,7 @@ class Bank:
                 columns[name] = torch.zeros_like(self.answer, dtype=dtype)
         self.unknown_count = int(self.is_unknown.sum()) if self else 0
 
-    def _list_values(self, batch: Encoded) -> dict[str, Tensor]:
+    def _list_values(self, batch: Encoded, novelty: Tensor | None = None) -> dict[str, Tensor]:
         confidence, answer = batch.logits.softmax(1).max(1)
         values = {
             "logits": _level(batch.logits),
@@ -312,7 +350,9 @@ class Bank:
             "generic_features": batch.generic_features,
             "arrival": self.clock + torch.arange(len(batch), device=answer.device),
             "last_posted": torch.zeros_like(answer),
-            "novelty": self._measure_novelty(batch.generic_features),
+            "novelty": self._measure_novelty(batch.generic_features)
+            if novelty is None
+            else novelty,
             "is_echo": torch.zeros_like(answer, dtype=torch.bool),
             "answer": answer,
             "confidence": confidence,
@@ -330,6 +370,27 @@ class Bank:
         if self.is_renormalised:
             values["renormalised_logits"] = torch.full_like(batch.logits, torch.nan)
         return values
+
+    def _refresh(self, batch: Encoded) -> None:
+        """For images that have come again, where the model now says something else."""
+        rows = self.find_rows(batch.ids)
+        is_carried = self.novelty[rows] == _CARRIED
+        # A labelled image's answer is its label, which must not pass for a gain.
+        is_open = ~(self.is_labelled | self.is_unknown)[rows]
+        is_changed = is_open & (self.logits[rows].argmax(1) != batch.logits.argmax(1))
+        if not (positions := (is_carried | is_changed).nonzero().flatten().tolist()):
+            return
+        rows, is_carried = rows[positions], (is_carried & is_open)[positions]
+        values = self._list_values(batch.select(positions))
+        for name in ("logits", "source_features", "first_adapted"):
+            self.columns[name][rows] = values[name]
+        self.revision[rows] += 1
+        if count := int(is_carried.sum()):
+            # It is as new to this model as any other image.
+            self.novelty[rows[is_carried]] = values["novelty"][is_carried]
+            self.arrival[rows[is_carried]] = values["arrival"][:count]
+            self.is_near_duplicate[rows[is_carried]] = False
+            self.clock += count
 
     def _store(self, batch: Encoded, kept: list[int]) -> None:
         values = self._list_values(batch)
@@ -367,6 +428,7 @@ class Bank:
         mean_distance = 1 - (counted @ self.generic_features / counted.sum()).square().sum()
         self.is_near_duplicate[:] = self.novelty < _DUPLICATE_DISTANCE * mean_distance
         self.is_near_duplicate.index_fill_(0, self.novelty.argmax()[None], False)
+        self.is_near_duplicate.logical_or_(self.novelty == _CARRIED)
 
     def _claim_rows(self, ids: list[str], kept: list[int]) -> list[int]:
         free = list(range(len(self), min(self.capacity, len(self) + len(ids))))

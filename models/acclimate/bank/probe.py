@@ -35,7 +35,7 @@ class Probe:
     """The mean squared distance of a reference image from their mean."""
     mean_error: float
     """The expected squared error of `centre`, as a share of `variance`."""
-    source_margin: float
+    source_margin: float | None
     """The source's, on the reference."""
     error: float
     """The share of the reference that it gets wrong, each image being left out in turn."""
@@ -107,6 +107,6 @@ class Probe:
             torch.linalg.svd(means - centre, full_matrices=False).Vh[: len(classes) - 1],
             variance,
             float(shares.square().sum()),
-            measure_margin(reference.logits[:, classes]),
+            None if reference.logits is None else measure_margin(reference.logits[:, classes]),
             float((held_out.argmax(1) != truth).float() @ shares[:, 0]),
         )

@@ -16,8 +16,8 @@ class Reference:
 
     generic_features: Tensor
     """[images, width], unit length"""
-    logits: Tensor
-    """[images, classes], from the frozen source"""
+    logits: Tensor | None
+    """[images, classes], from the frozen source, unless that is external and gave none"""
     label: Tensor
     """[images], class indices"""
 

@@ -13,6 +13,8 @@ def suggest_rows(bank: Bank, count: int) -> list[int]:
     """Each pick is near the most doubtful recent rows that no label or earlier pick is near."""
     if not bank:
         return []
+    if not bank.has_evidence:
+        return []
     rows, labelled = bank.newest(max(_FEWEST_CANDIDATES, 4 * count)), bank.is_labelled
     features = bank.generic_features
     centre = find_centre(features[~bank.is_near_duplicate])

@@ -1,4 +1,4 @@
-"""Checkpoints of timm architectures: which weights they hold, and what they say of the training."""
+"""Checkpoints of timm and torchvision architectures, and what they say of the training."""
 
 import argparse
 import logging
@@ -7,77 +7,93 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import timm
-import torch
+import torchvision
 from timm.data import resolve_data_config
-from timm.models import clean_state_dict
-from torch import Tensor, nn
+from torch import nn
 
-from acclimate.classifiers import timm_models
+from acclimate.classifiers import heads, timm_models
 from acclimate.classifiers.loaded import FIELDS, LoadedModel
-from acclimate.errors import ModelError, SettingError, first_line
+from acclimate.classifiers.networks import PlainClassifier
+from acclimate.classifiers.state_dicts import BARE, Copy, find_copies, find_largest, read_checkpoint
+from acclimate.errors import ModelError, SettingError, abridge, first_line
 from acclimate.imaging.preprocessing import Preprocessing
 
 logger = logging.getLogger(__name__)
 
-type Weights = dict[str, Any]
-
+TORCHVISION = "torchvision:"
 # In timm's order, which takes the moving average where there is one.
 _USUAL_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model", "model_state_dict")
-_BARE = "."
-_DEEPEST_KEY = 2
 # From the options of timm's train.py to those of `create_model`.
 _BUILT_WITH = {"gp": "global_pool", "in_chans": "in_chans", "bn_eps": "bn_eps"}
+# These rescale their input if they began from torchvision's weights, as nearly all do.
+_INCEPTIONS = {"transform_input": True, "aux_logits": False, "init_weights": False}
+_AUXILIARY = ("AuxLogits.", "aux1.", "aux2.")
 
 
-def load_checkpoint(architecture: str, path: Path, key: str | None) -> LoadedModel:
-    saved = _read(path)
+def load_checkpoint(architecture: str, path: Path, key: str | None, activation: str) -> LoadedModel:
+    saved, misfit = read_checkpoint(path), None
     args = saved.get("args")
     args = vars(args) if isinstance(args, argparse.Namespace) else args
     args = args if isinstance(args, dict) else {}
     name = _settle_architecture(architecture, args.get("model") or saved.get("arch"), path)
     options = _read_build_options(args)
-    module = timm_models.create(name, pretrained=False, **options)
-    copies = _find_copies(saved, module)
-    key = _choose_copy(copies, key, path)
-
-    heads = module.pretrained_cfg["classifier"]
-    head = copies[key].get(f"{heads if isinstance(heads, str) else heads[0]}.weight")
-    if head is not None:
-        module = timm_models.create(name, pretrained=False, **options | {"num_classes": len(head)})
-    try:
-        module.load_state_dict(copies[key])
-    except RuntimeError as error:
-        raise ModelError(
-            f"The weights in {path} do not fit {architecture}, which "
-            f"{_describe_misfit(copies[key], module.state_dict())}: give the timm architecture "
-            "that they were trained with, or save the built model as a timm folder."
-        ) from error
-
-    # The architecture's class names are those of other weights, and so is its preprocessing.
-    loaded = replace(
-        timm_models.describe(name, module),
-        weights=_describe_choice(path, key, copies),
-        labels=None,
-        stated=FIELDS if "." in architecture or Path(architecture).is_dir() else (),
+    for module, head in _build_candidates(name, options):
+        own = module.state_dict()
+        wanted = [n for n in own if not n.startswith(f"{head}.") and "num_batches" not in n]
+        if not (copies := find_copies(saved, wanted, head)):
+            misfit = misfit or _describe_misfit(find_largest(saved), own)
+            continue
+        weights = copies[chosen := _choose_copy(copies, key, path)].weights
+        if is_timm := hasattr(module, "pretrained_cfg"):
+            if (last := weights.get(f"{head}.weight")) is not None:
+                options["num_classes"] = len(last)
+                module = timm_models.create(name, pretrained=False, **options)
+        else:
+            weights = {n: each for n, each in weights.items() if not n.startswith(_AUXILIARY)}
+        heads.fit_first_layer(module, weights)
+        old = module.get_submodule(head)
+        module.set_submodule(
+            head, heads.fit_head(old, heads.select(weights, f"{head}."), activation)
+        )
+        try:
+            module.load_state_dict(weights)
+        except RuntimeError:
+            misfit = _describe_misfit(weights, module.state_dict())
+            continue
+        words = _describe_choice(path, chosen, copies)
+        if heads.has_assumed_activation(module):
+            words += f"; {activation} between the head's layers, which --head-activation can change"
+        if not is_timm:
+            network = PlainClassifier(module)
+            loaded = LoadedModel("torchvision", network, Preprocessing(), words, stated=())
+            return _apply_args(loaded, args, module, path)
+        # The architecture's class names are those of other weights, and so is its preprocessing.
+        stated = FIELDS if "." in architecture or Path(architecture).is_dir() else ()
+        loaded = replace(
+            timm_models.describe(name, module), weights=words, labels=None, stated=stated
+        )
+        return _apply_args(loaded, args, module, path)
+    raise ModelError(
+        f"The weights in {path} do not fit {architecture}, which {misfit}: give the timm or "
+        "torchvision architecture that they were trained with, or export the whole model."
     )
-    return _apply_args(loaded, args, module, path)
 
 
-def _read(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise ModelError(f"The checkpoint {path} does not exist: check its path.")
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            return dict(torch.load(path, "cpu", weights_only=True))
-    except Exception as error:  # Unpickling fails with nearly every type.
-        raise ModelError(
-            f"{path} is not a safetensors file or a plain state dict: "
-            "save it with torch.save(model.state_dict(), path)."
-        ) from error
+def _build_candidates(name: str, options: Mapping[str, Any]) -> Iterator[tuple[nn.Module, str]]:
+    """Each with the name of its head. Both libraries have a resnet18, and an efficientnet_b0."""
+    plain = name.removeprefix(TORCHVISION).lower()
+    is_torchvisions = plain in torchvision.models.list_models(torchvision.models)
+    if name.startswith(TORCHVISION) and not is_torchvisions:
+        raise ModelError(f"torchvision has no classifier named {plain}.")
+    if not name.startswith(TORCHVISION) and (timm.is_model(name) or not is_torchvisions):
+        module = timm_models.create(name, pretrained=False, **options)
+        head = module.pretrained_cfg["classifier"]
+        yield module, head if isinstance(head, str) else head[0]
+    if is_torchvisions:
+        is_inception = plain in ("inception_v3", "googlenet")
+        module = torchvision.models.get_model(plain, **_INCEPTIONS if is_inception else {})
+        yield module, next(n for n in ("fc", "classifier", "head", "heads") if hasattr(module, n))
 
 
 def _settle_architecture(given: str, trained: object, path: Path) -> str:
@@ -100,39 +116,7 @@ def _read_build_options(args: Mapping[str, Any]) -> dict[str, Any]:
     return options | dict(args.get("model_kwargs") or {})
 
 
-def _find_copies(saved: Mapping[str, Any], module: nn.Module) -> dict[str, Weights]:
-    """Every set of weights, by the key and the prefix that it is under."""
-    wanted = [name for name in module.state_dict() if not name.endswith("num_batches_tracked")]
-    copies, misfits = dict[str, Weights](), dict[str, Any]()
-    for key, held in _list_state_dicts(saved, "", _DEEPEST_KEY):
-        weights = clean_state_dict({str(name): each for name, each in held.items()})
-        starts = {name.removesuffix(wanted[0]) for name in weights if name.endswith(wanted[0])}
-        prefixes = sorted(p for p in starts if all(p + name in weights for name in wanted))
-        for prefix in prefixes:
-            others = tuple(each for each in prefixes if each and not prefix.startswith(each))
-            # A tensor of no copy stays, to be refused: it may be a layer that changes the answers.
-            copies[f"{key}.{prefix if len(prefixes) > 1 else ''}".strip(".") or _BARE] = {
-                name.removeprefix(prefix): each
-                for name, each in weights.items()
-                if not (name.startswith(others) or name.endswith("n_averaged"))
-                and (name.startswith(prefix) or "" not in prefixes)
-            }
-        if len(weights) > len(misfits):
-            misfits = weights
-    return copies or {_BARE: misfits}
-
-
-def _list_state_dicts(
-    saved: object, key: str, depth: int
-) -> Iterator[tuple[str, Mapping[Any, Any]]]:
-    if isinstance(saved, Mapping) and depth >= 0:
-        if any(isinstance(each, Tensor) for each in saved.values()):
-            yield key, saved
-        for name, each in saved.items():
-            yield from _list_state_dicts(each, f"{key}.{name}", depth - 1)
-
-
-def _choose_copy(copies: Mapping[str, Weights], key: str | None, path: Path) -> str:
+def _choose_copy(copies: Mapping[str, Copy], key: str | None, path: Path) -> str:
     if key in copies:
         return str(key)
     usual = [each for each in _USUAL_KEYS if each in copies]
@@ -142,7 +126,7 @@ def _choose_copy(copies: Mapping[str, Weights], key: str | None, path: Path) -> 
     raise ModelError(f"{path} holds {fault}: give --checkpoint-key as {' or '.join(copies)}.")
 
 
-def _describe_misfit(found: Weights, wanted: Weights) -> str:
+def _describe_misfit(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
     for name, each in found.items():
         if name not in wanted:
             return f"has no {name}"
@@ -151,10 +135,12 @@ def _describe_misfit(found: Weights, wanted: Weights) -> str:
     return f"needs {next(iter(wanted.keys() - found.keys()), 'other tensors')}"
 
 
-def _describe_choice(path: Path, key: str, copies: Mapping[str, Weights]) -> str:
-    words = path.name if key == _BARE else f"{path.name}, under {key}"
+def _describe_choice(path: Path, key: str, copies: Mapping[str, Copy]) -> str:
+    words = path.name if key == BARE else f"{path.name}, under {key}"
     if "ema" in key.casefold():
         words += " (the EMA copy)"
+    if ignored := copies[key].ignored:
+        words += f", without {abridge(ignored)}"
     if others := [each for each in copies if each != key]:
         words += f"; --checkpoint-key can choose {' or '.join(others)}"
     return words

@@ -5,7 +5,7 @@ import csv
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +31,11 @@ _INDEX_LAST = re.compile(r"(?P<name>.*[^\s:=|])[\s:=|]+(?P<index>\d{1,9})")
 _LEAST_DISTINCT = 0.9
 
 
-def read_names(given: object, classes: int) -> list[str]:
-    """From a file's path, a list of names, or a mapping between names and indices."""
+def read_names(given: object, classes: int | None) -> list[str]:
+    """From a file's path, a list of names, or a mapping between names and indices.
+
+    `classes` is None where only the labels say how many there are.
+    """
     try:
         if isinstance(given, str | os.PathLike):
             return _read_file(Path(given).expanduser(), classes)
@@ -45,24 +48,24 @@ def read_names(given: object, classes: int) -> list[str]:
         ) from error
 
 
-def read_text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     if path.stat().st_size > _MAX_BYTES:
         raise ValueError(f"it is over {_MAX_BYTES >> 20} MiB")
     return path.read_text(encoding="utf-8-sig")
 
 
-def keep_filled(lines: Iterable[str]) -> list[str]:
+def keep_filled(lines: Iterable[str]) -> Iterator[str]:
     """Without the empty rows and the `sep=` line that spreadsheets write."""
-    return [line for line in lines if line.strip(",;\t ") and not re.fullmatch("sep=.", line)]
+    return (line for line in lines if line.strip(",;\t \n") and not re.fullmatch("sep=.\n?", line))
 
 
-def split_cells(lines: Iterable[str], delimiter: str) -> list[list[str]]:
+def split_cells(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    return [[cell.strip() for cell in row] for row in rows]
+    return ([cell.strip() for cell in row] for row in rows)
 
 
-def _read_file(path: Path, classes: int) -> list[str]:
-    text = read_text(path).strip()
+def _read_file(path: Path, classes: int | None) -> list[str]:
+    text = _read_text(path).strip()
     if path.suffix.lower() in (".yaml", ".yml"):
         # All as text, or the class "no" would become False.
         return _read_value(yaml.load(text, yaml.BaseLoader))
@@ -71,7 +74,7 @@ def _read_file(path: Path, classes: int) -> list[str]:
     if re.fullmatch(r"\[[^\[\]]*,[^\[\]]*\]", text):
         return _read_value(yaml.load(text, yaml.BaseLoader))
     lines = [line.strip() for line in text.splitlines()]
-    filled = keep_filled(lines)
+    filled = list(keep_filled(lines))
     if names := _read_table(filled, classes) or _read_numbered(filled):
         return names
     _check_plain(filled, is_csv := path.suffix.lower() == ".csv")
@@ -106,10 +109,10 @@ def _read_value(value: Any) -> list[str]:
     return list(map(_as_name, items))
 
 
-def _read_table(lines: Sequence[str], classes: int) -> list[str] | None:
+def _read_table(lines: Sequence[str], classes: int | None) -> list[str] | None:
     for delimiter in "\t;,":
-        rows = split_cells(lines, delimiter)
-        if len(rows) == 1 and len(rows[0]) == classes:
+        rows = list(split_cells(lines, delimiter))
+        if len(rows) == 1 and len(rows[0]) == (classes or max(2, len(rows[0]))):
             return rows[0]
         if delimiter == "," or all(len(row) > 1 for row in rows):
             # Names such as "tench, Tinca tinca" are often left unquoted after an index.
@@ -120,14 +123,16 @@ def _read_table(lines: Sequence[str], classes: int) -> list[str] | None:
     return None
 
 
-def _read_rows(rows: Sequence[Sequence[str]], classes: int) -> list[str] | None:
+def _read_rows(rows: Sequence[Sequence[str]], classes: int | None) -> list[str] | None:
     """None where they have neither a heading nor a column of indices, and so are no table."""
     columns = [column for column in zip(*rows, strict=True) if any(column)]
     headings = [fold_heading(column[0]) for column in columns]
     is_above_indices = len(columns) > 1 and any(
         not _is_index(column[0]) and all(map(_is_index, column[1:])) for column in columns
     )
-    if not (is_above_indices or (len(rows) == classes + 1 and set(headings) & set(_HEADINGS))):
+    # With no count to go by, only a word that no class is likely to be named is a heading.
+    words = set(_HEADINGS) if classes else {w for w in _HEADINGS if "label" in w or "class" in w}
+    if not (is_above_indices or (classes in (None, len(rows) - 1) and words & set(headings))):
         headings = []
     columns = [column[bool(headings) :] for column in columns]
     numbers = [column for column in columns if all(map(_is_index, column))]

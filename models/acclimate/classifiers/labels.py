@@ -41,6 +41,10 @@ class Labels:
         hint = f" (did you mean {guesses}?)" if close else ""
         raise LabelError(f"{label!r} is not one of the model's {len(self)} classes{hint}")
 
+    def describe(self, index: int) -> str | int:
+        """In a way that `index` reads back."""
+        return self.names[index] if len(self.find_name(self.names[index])) == 1 else index
+
     def is_unknown(self, label: str | int) -> bool:
         """Whether it says "of no class". A class of the same name comes first."""
         return _fold(str(label)) == UNKNOWN and not self.find_name(UNKNOWN)

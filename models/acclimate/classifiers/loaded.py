@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,10 +14,12 @@ from acclimate.classifiers.networks import Classifier
 from acclimate.errors import ModelError, SettingError, first_line
 from acclimate.imaging.preprocessing import Preprocessing
 
-type Origin = Literal["timm", "transformers", "onnx", "module"]
+type Origin = Literal[
+    "timm", "torchvision", "transformers", "onnx", "torch", "module", "remote", "external"
+]
 type GivenPreprocessing = Preprocessing | Mapping[str, Any] | str | None
 
-FIELDS = tuple(field.name for field in fields(Preprocessing))
+FIELDS = tuple(Preprocessing().describe())
 # With a wrong one of these, most answers are spoiled. The others have documented defaults.
 _NEVER_ASSUMED = ("size", "mean", "std")
 
@@ -51,7 +53,7 @@ class LoadedModel:
                 "could spoil every answer. Give `--preprocessing imagenet` if you evaluate with "
                 "torchvision's Resize(256), CenterCrop(224) and ImageNet's mean and std, or else "
                 "your own values in the place of these (in Python, as preprocessing=): "
-                f"--preprocessing '{json.dumps(asdict(settled))}'"
+                f"--preprocessing '{json.dumps(settled.describe())}'"
             )
         return settled, assumed
 

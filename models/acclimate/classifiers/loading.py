@@ -1,21 +1,26 @@
 """Loads the source model and the generic extractors, with their preprocessing and class names."""
 
+import contextlib
 import copy
 import hashlib
 import importlib
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
-from acclimate.classifiers import timm_models
-from acclimate.classifiers.checkpoints import load_checkpoint
+from acclimate.classifiers import programs, timm_models
+from acclimate.classifiers.black_box import BlackBox
+from acclimate.classifiers.checkpoints import TORCHVISION, load_checkpoint
 from acclimate.classifiers.class_names import add_aliases
+from acclimate.classifiers.external import ExternalModel
 from acclimate.classifiers.label_files import read_names
 from acclimate.classifiers.labels import Labels
 from acclimate.classifiers.loaded import LoadedModel, Origin, read_config
@@ -24,9 +29,12 @@ from acclimate.classifiers.outputs import Outputs
 from acclimate.classifiers.probing import probe_classifier
 from acclimate.errors import ModelError
 from acclimate.imaging.preprocessing import Preprocessing
-from acclimate.options import ModelOptions, PathLike
+from acclimate.options import EXTERNAL, ModelOptions, PathLike, hide_password
 
 _DINOV2_SIZE = (224, 224)
+_IMPORTED = re.compile(r"[A-Za-z_][\w.]+:[A-Za-z_][\w.]*")
+# Of an external model's images, only thumbnails are made. Stores hold this, in its fingerprint.
+_THUMBNAIL = Preprocessing(size=(128, 128), crop_pct=1)
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
 
 
@@ -36,11 +44,20 @@ class Model:
     network: nn.Module
     preprocessing: Preprocessing
     origin: Origin
+    version: str | None = field(default=None, kw_only=True)
+    """The user's word for weights that cannot be seen."""
+
+    @property
+    def black_box(self) -> BlackBox | None:
+        inner = getattr(self.network, "model", None)
+        return inner if isinstance(inner, BlackBox) else None
 
     @cached_property
     def fingerprint(self) -> str:
         """Follows from the weights and the preprocessing, whatever name or file they came in."""
-        digest = hashlib.sha256(json.dumps(astuple(self.preprocessing)).encode())
+        # Stores hold this, so a setting that was added later counts only where it is used.
+        settings = [each for each in astuple(self.preprocessing) if each != "rgb"]
+        digest = hashlib.sha256(json.dumps(settings + [self.version] * bool(self.version)).encode())
         weights = [
             tensor.flatten().view(torch.uint8).numpy().data
             for _, tensor in sorted(self.network.state_dict().items())
@@ -71,19 +88,28 @@ def load_source(options: ModelOptions) -> SourceModel:
     model, checkpoint, checkpoint_key = options.model, options.checkpoint, options.checkpoint_key
     if checkpoint_key and not checkpoint:
         raise ModelError("--checkpoint-key chooses weights inside a --checkpoint: give one.")
-    if isinstance(model, nn.Module):
-        name, loaded = type(model).__name__, _adopt(model, checkpoint)
+    if model == EXTERNAL:
+        return _describe_external(options)
+    name = hide_password(os.fspath(model)) if isinstance(model, str | os.PathLike) else None
+    if name and _IMPORTED.fullmatch(name) and not name.startswith(TORCHVISION):
+        model = programs.import_model(name)
+    if callable(model):
+        name = name or getattr(model, "__name__", type(model).__name__)
+        loaded = _adopt(model, checkpoint)
     elif checkpoint:
-        name = os.fspath(model)
-        loaded = load_checkpoint(name, Path(checkpoint).expanduser(), checkpoint_key)
+        path = Path(checkpoint).expanduser()
+        loaded = load_checkpoint(os.fspath(model), path, checkpoint_key, options.head_activation)
     else:
-        loaded = _find(name := os.fspath(model))
+        loaded = _find(os.fspath(model), options)
+    assert name is not None
     stating = Path(checkpoint).name if checkpoint else name
     settled, assumed = loaded.settle_preprocessing(stating, options.preprocessing)
-    reading, class_count, width = probe_classifier(name, loaded, settled, options.outputs)
+    settled, (reading, class_count, width) = _probe(name, loaded, settled, options.outputs)
 
     if options.labels is None:
         names = loaded.labels or Labels([str(index) for index in range(class_count)])
+        if reading.is_single and len(names) == 1:
+            names = Labels([f"not {names.names[0]}", names.names[0]])
     else:
         names = add_aliases(read_names(options.labels, class_count))
     if len(names) != class_count:
@@ -92,7 +118,40 @@ def load_source(options: ModelOptions) -> SourceModel:
             "give one name for each class, in the order of the model's outputs."
         )
     return SourceModel(
-        name, loaded.network, settled, loaded.origin, names, width, reading, loaded.weights, assumed
+        *(name, loaded.network, settled, loaded.origin, names, width, reading, loaded.weights),
+        assumed,
+        version=options.model_version,
+    )
+
+
+def _probe(
+    name: str, loaded: LoadedModel, preprocessing: Preprocessing, kind: str
+) -> tuple[Preprocessing, tuple[Outputs, int, int]]:
+    """With one mean and std, only a trial can tell whether the model takes grey images."""
+    try:
+        return preprocessing, probe_classifier(name, loaded, preprocessing, kind)
+    except ModelError:
+        mean, std = preprocessing.mean, preprocessing.std
+        if len(mean) > 1 and len({*mean}) == len({*std}) == 1:
+            grey = replace(preprocessing, mean=mean[:1], std=std[:1])
+            with contextlib.suppress(ModelError):
+                return grey, probe_classifier(name, loaded, grey, kind)
+        raise
+
+
+def _describe_external(options: ModelOptions) -> SourceModel:
+    if options.labels is None:
+        raise ModelError("An external model needs --labels, in the order of its scores.")
+    if unused := [n for n in ("checkpoint", "preprocessing") if getattr(options, n)]:
+        raise ModelError(f"acclimate does not run an external model: leave --{unused[0]} out.")
+    if len(names := add_aliases(read_names(options.labels, None))) < 2:
+        raise ModelError("An external model needs at least two labels.")
+    network = PlainClassifier(ExternalModel(len(names)))
+    return SourceModel(
+        *(EXTERNAL, network, _THUMBNAIL, "external", names, len(names), Outputs()),
+        weights=f"version {options.model_version}" if options.model_version else "the caller's",
+        assumed=[],
+        version=options.model_version,
     )
 
 
@@ -112,9 +171,11 @@ def load_generic(model: PathLike) -> Model:
     return Model(name, Backbone(module).eval(), preprocessing, "timm")
 
 
-def _adopt(given: nn.Module, checkpoint: PathLike | None) -> LoadedModel:
+def _adopt(given: Callable[..., Any], checkpoint: PathLike | None) -> LoadedModel:
     if checkpoint:
         raise ModelError("A checkpoint goes with an architecture's name, not with a module.")
+    if not isinstance(given, nn.Module):
+        return programs.adopt_callable(given)
     # Engines cast and move weights, and the caller's module must stay as it is.
     module = copy.deepcopy(given).cpu().float()
     if hasattr(module, "pretrained_cfg") and hasattr(module, "forward_head"):
@@ -124,8 +185,16 @@ def _adopt(given: nn.Module, checkpoint: PathLike | None) -> LoadedModel:
     )
 
 
-def _find(name: str) -> LoadedModel:
+def _find(name: str, options: ModelOptions) -> LoadedModel:
+    if name.startswith(("http://", "https://")):
+        from acclimate.classifiers import remote
+
+        return remote.load(name, options.model_timeout)
+    if name.startswith(TORCHVISION):
+        raise ModelError(f"{name} is an architecture: give its weights as --checkpoint.")
     path = Path(name).expanduser()
+    if kind := programs.find_format(path):
+        return programs.load_file(path, kind)
     if path.suffix.lower() == ".onnx":
         return _load_with_extra("onnx", path)
     exported = sorted(path.glob("*.onnx"))

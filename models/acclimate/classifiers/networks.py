@@ -49,6 +49,8 @@ class PlainClassifier(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.model(images)
+        if isinstance(logits, Tensor) and logits.ndim < 2 and logits.numel() == len(images):
+            logits = logits.reshape(-1, 1)
         if not isinstance(logits, Tensor) or logits.ndim != 2:
             raise ModelError("The module must return one tensor of shape (batch, classes).")
         features, self._head_input = self._head_input, None

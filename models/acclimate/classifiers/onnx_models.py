@@ -1,5 +1,6 @@
 """ONNX files, run by ONNX Runtime. Only their outputs are used."""
 
+import ast
 import hashlib
 import os
 from collections.abc import Sequence
@@ -11,8 +12,9 @@ import numpy as np
 import onnx
 import torch
 from timm.data import resolve_data_config
-from torch import Tensor, nn
+from torch import Tensor
 
+from acclimate.classifiers.black_box import BlackBox
 from acclimate.classifiers.class_names import read_timm_labels, read_transformers_labels
 from acclimate.classifiers.labels import Labels
 from acclimate.classifiers.loaded import (
@@ -22,7 +24,6 @@ from acclimate.classifiers.loaded import (
     list_stated,
     read_config,
 )
-from acclimate.classifiers.networks import PlainClassifier
 from acclimate.errors import ModelError, first_line
 from acclimate.imaging.preprocessing import Preprocessing
 
@@ -38,47 +39,41 @@ _INPUT_TYPES = {
 }
 
 
-class OnnxGraph(nn.Module):
-    """Takes [batch, channels, height, width], whatever layout and batch size the file has."""
-
+class OnnxGraph(BlackBox):
     def __init__(self, path: Path) -> None:
-        super().__init__()
-        self._path = path
-        self.digest = nn.Buffer(torch.tensor(list(_digest_files(path)), dtype=torch.uint8))
-        self.open(torch.device("cpu"), threads=1)
-        inputs = self._session.get_inputs()
+        digest, session = _digest_files(path), _start_session(path, torch.device("cpu"), 1)
+        inputs = session.get_inputs()
         if len(inputs) != 1 or len(inputs[0].shape) != 4 or inputs[0].type not in _INPUT_TYPES:
             found = ", ".join(f"{each.name} {each.type} {each.shape}" for each in inputs)
             raise ModelError(f"{path} must take one batch of images, but it takes {found}.")
+        super().__init__(digest, inputs[0].shape, takes_bytes=inputs[0].type == "tensor(uint8)")
+        self._path, self._session = path, session
         self._input, self._dtype = inputs[0].name, _INPUT_TYPES[inputs[0].type]
-        self.takes_bytes = self._dtype is np.uint8
-        """Such a graph normalises the pixels itself."""
-        self._output = _choose_output(path, self._session.get_outputs())
-        self.fixed_batch, *shape = (_read_side(side) for side in inputs[0].shape)
-        self._is_channels_last = shape[2] in (1, 3) and shape[0] not in (1, 3)
-        self.channels, *self.size = [shape[2], *shape[:2]] if self._is_channels_last else shape
+        self._output = _choose_output(path, session.get_outputs())
+        self.metadata: dict[str, str] = session.get_modelmeta().custom_metadata_map
 
-    def open(self, device: torch.device, threads: int) -> str:
-        """Starts a new session, and returns the provider that runs it."""
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        # Its idle threads would spin on the extractor's cores.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        providers: list[object] = ["CPUExecutionProvider"]
-        has_cuda = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
-        if device.type == "cuda" and has_cuda:
-            providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0}))
-        self._session = onnxruntime.InferenceSession(self._path, options, providers)
-        return str(self._session.get_providers()[0])
+    def open(self, device: torch.device, threads: int) -> int | None:
+        self._session = _start_session(self._path, device, threads)
+        provider = self._session.get_providers()[0].removesuffix("ExecutionProvider")
+        self.runtime = f"ONNX Runtime, {provider}"
+        # Image by image if it can, since dynamic quantisation makes a result depend on its batch.
+        return (self.fixed_batch or 1) if provider == "CPU" else None
 
-    def forward(self, images: Tensor) -> Tensor:
-        images = images.permute(0, 2, 3, 1) if self._is_channels_last else images
-        images = images.byte() if self.takes_bytes else images
-        outputs = []
-        for part in images.split(size := self.fixed_batch or len(images)):
-            padded = part[torch.arange(size) % len(part)].numpy().astype(self._dtype)
-            outputs += self._session.run([self._output], {self._input: padded})
-        return torch.from_numpy(np.concatenate(outputs)).flatten(1)[: len(images)].float()
+    def run(self, images: Tensor) -> Any:
+        return self._session.run([self._output], {self._input: images.numpy().astype(self._dtype)})[
+            0
+        ]
+
+
+def _start_session(path: Path, device: torch.device, threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Its idle threads would spin on the extractor's cores.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    providers: list[object] = ["CPUExecutionProvider"]
+    if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+        providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0}))
+    return onnxruntime.InferenceSession(path, options, providers)
 
 
 def load(path: Path) -> LoadedModel:
@@ -90,31 +85,42 @@ def load(path: Path) -> LoadedModel:
         raise ModelError(f"Cannot read {error.filename}: {error.strerror}.") from error
     except Exception as error:  # ONNX Runtime's errors share no other base.
         raise ModelError(f"Cannot load {path} as an ONNX model ({first_line(error)}).") from error
+    loaded = graph.describe("onnx", path.name)
+    if graph.metadata.get("author") == "Ultralytics":
+        return _describe_ultralytics(loaded, graph.metadata, path)
     config = read_config(str(path.absolute().parent))
     try:
-        preprocessing, stated = _read_preprocessing(graph, path, config)
+        preprocessing, stated = _read_preprocessing(path, config) or (loaded.preprocessing, [])
         labels = _read_labels(config)
     except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise ModelError(
             f"Cannot use the config.json beside {path} ({first_line(error)}): mend or move it."
         ) from error
-    stated += ["size"] if all(graph.size) else []
-    stated += ["mean", "std"] if graph.takes_bytes else []
-    return LoadedModel(
-        "onnx",
-        PlainClassifier(graph),
-        preprocessing,
-        weights=path.name,
+    return replace(
+        loaded,
+        preprocessing=preprocessing,
         labels=labels,
-        stated=stated,
+        stated=[*stated, *loaded.stated],
         is_multi_label=is_multi_label(config),
     )
 
 
+def _describe_ultralytics(loaded: LoadedModel, metadata: dict[str, str], path: Path) -> LoadedModel:
+    if (task := metadata.get("task")) != "classify":
+        raise ModelError(f"{path} is an Ultralytics model for the task {task}: give a classifier.")
+    try:
+        names, size = (ast.literal_eval(metadata[key]) for key in ("names", "imgsz"))
+        labels = Labels([str(names[index]) for index in range(len(names))])
+    except (LookupError, SyntaxError, TypeError, ValueError) as error:
+        raise ModelError(f"The metadata in {path} cannot be read ({error!r}).") from error
+    own = loaded.preprocessing.change({"size": size, "mean": 0, "std": 1, "crop_pct": 1})
+    return replace(loaded, preprocessing=own, labels=labels, stated=FIELDS)
+
+
 def _read_preprocessing(
-    graph: OnnxGraph, path: Path, config: dict[str, Any]
-) -> tuple[Preprocessing, list[str]]:
-    """With the fields that a file beside the graph gives."""
+    path: Path, config: dict[str, Any]
+) -> tuple[Preprocessing, list[str]] | None:
+    """From a file beside the graph, with the fields that it gives."""
     if path.with_name("preprocessor_config.json").is_file():
         from acclimate.classifiers.transformers_models import load_processor
 
@@ -122,14 +128,7 @@ def _read_preprocessing(
     if timm_config := config.get("pretrained_cfg"):
         resolved = resolve_data_config(pretrained_cfg=timm_config)
         return Preprocessing.from_timm(resolved), list_stated(timm_config)
-    return _assume_preprocessing(graph), []
-
-
-def _assume_preprocessing(graph: OnnxGraph) -> Preprocessing:
-    assumed, channels = Preprocessing(), graph.channels or 3
-    mean, std = assumed.mean[:channels], assumed.std[:channels]
-    height, width = (side or 224 for side in graph.size)
-    return replace(assumed, size=(height, width), mean=mean, std=std)
+    return None
 
 
 def _read_labels(config: dict[str, Any]) -> Labels | None:
@@ -139,10 +138,6 @@ def _read_labels(config: dict[str, Any]) -> Labels | None:
         timm_config = config["pretrained_cfg"] | config
         return read_timm_labels(timm_config, timm_config["num_classes"])
     return None
-
-
-def _read_side(side: object) -> int | None:
-    return side if isinstance(side, int) and side > 0 else None
 
 
 def _choose_output(path: Path, outputs: Sequence[Any]) -> str:

@@ -26,6 +26,8 @@ class Outputs:
     """The output that stands for certainty."""
     floor: float = torch.finfo().tiny
     """What a probability of 0 is taken for. A quantised one was rounded down from more."""
+    is_single: bool = False
+    """Whether there is one output, which is for the second of two classes."""
 
     @classmethod
     def detect(cls, name: str, usual: Tensor, extreme: Tensor, kind: str) -> Self:
@@ -35,6 +37,10 @@ class Outputs:
         usual, probed = (
             each[each.isfinite().all(1)] for each in (usual, torch.cat([usual, extreme]))
         )
+        if usual.shape[1] == 1:
+            is_share = bool(((probed >= 0) & (probed <= 1)).all()) and kind != "logits"
+            # A sigmoid reaches 1 long before it reaches 0, and both ends must weigh the same.
+            return cls("probabilities" if is_share else "logits", 1, _LEAST_SIGMOID, is_single=True)
         if kind == "logits" or not len(usual):
             return cls("logits" if kind == "auto" else kind)
         is_positive = bool((probed >= 0).all())
@@ -64,16 +70,30 @@ class Outputs:
 
     def read_scores(self, outputs: Tensor) -> Tensor:
         """[batch, classes] to the model's own confidences."""
+        outputs = self._pair(outputs)
         if self.kind == SIGMOID_LOGITS:
             return outputs.sigmoid()
         return outputs.softmax(1) if self.kind == "logits" else outputs / self.total
 
     def read_logits(self, outputs: Tensor) -> Tensor:
+        outputs = self._pair(outputs)
         if self.kind == "sigmoid":
             return outputs.logit(_LEAST_SIGMOID)
         if self.kind == "probabilities":
             return (outputs / self.total).clamp_min(self.floor).log()
         return outputs
+
+    def _pair(self, outputs: Tensor) -> Tensor:
+        if not self.is_single:
+            return outputs
+        return (
+            pair_logit(outputs) if self.kind == "logits" else torch.cat([1 - outputs, outputs], 1)
+        )
+
+
+def pair_logit(logits: Tensor) -> Tensor:
+    """[batch, 1] to two logits, whose softmax is its sigmoid. Wider ones stay as they are."""
+    return torch.cat([-logits, logits], 1) / 2 if logits.shape[1] == 1 else logits
 
 
 def refuse_multi_label(name: str, evidence: str) -> ModelError:

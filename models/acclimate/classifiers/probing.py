@@ -23,13 +23,12 @@ def probe_classifier(
     shape = (2, len(preprocessing.mean), *preprocessing.size)
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     outputs, features = _run(name, loaded, noise)
-    classes, width = outputs.shape[1], features.shape[1]
-    if classes < 2:
-        raise ModelError(f"{name} has a single output: give a model with one output per class.")
-    if loaded.is_multi_label and kind == "auto":
+    is_single, width = outputs.shape[1] == 1, features.shape[1]
+    classes = 2 if is_single else outputs.shape[1]
+    if loaded.is_multi_label and not is_single and kind == "auto":
         raise refuse_multi_label(name, "has the problem_type multi_label_classification")
     if kind == "auto" and (loaded.gives_logits or outputs.min() < 0):
-        return Outputs(), classes, width
+        return Outputs(is_single=is_single), classes, width
 
     crops = draw_calibration_crops(preprocessing, _PICTURES)
     takes_bytes = getattr(loaded.network.model, "takes_bytes", False)

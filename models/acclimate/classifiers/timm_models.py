@@ -60,7 +60,7 @@ def create(name: str, **options: Any) -> Any:
         timm_name = name
     elif path.is_file():
         raise ModelError(
-            f"{name} is a file: give it as the checkpoint, with its timm architecture as the model."
+            f"{name} is a file: give it as the checkpoint, with its architecture as the model."
         )
     elif path.is_dir() or os.sep in name:
         raise ModelError(f"{name} is no model's folder: give one with config.json and the weights.")

@@ -79,6 +79,8 @@ class Client:
 
     predict = _blocking(Calls.predict)
     feedback = _blocking(Calls.feedback)
+    labels = _blocking(Calls.labels)
+    erase = _blocking(Calls.erase)
     suggest = _blocking(Calls.suggest)
     streams = _blocking(Calls.streams)
     describe = _blocking(Calls.describe)
@@ -107,6 +109,8 @@ class AsyncClient:
 
     predict = _awaited(Calls.predict)
     feedback = _awaited(Calls.feedback)
+    labels = _awaited(Calls.labels)
+    erase = _awaited(Calls.erase)
     suggest = _awaited(Calls.suggest)
     streams = _awaited(Calls.streams)
     describe = _awaited(Calls.describe)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from numbers import Integral
 from operator import index
 from typing import Any, TypedDict, Unpack
@@ -13,9 +13,9 @@ from pydantic_core import to_json
 
 from acclimate import options
 from acclimate.client.exchange import Flow, exchange, parse
-from acclimate.errors import BadImagesError, ImageError, RequestError, SettingError
+from acclimate.errors import BadImagesError, ImageError, RequestError, ScoresError, SettingError
 from acclimate.imaging import ImageInput, as_batch, encode_image
-from acclimate.types import ModelInfo, Moment, Prediction, StreamInfo
+from acclimate.types import ModelInfo, Moment, Prediction, StreamInfo, TrueLabel
 
 _BYTES_A_REQUEST = 32 << 20
 
@@ -55,6 +55,9 @@ class Calls:
         top_k: int = options.TOP_K,
         explain: bool = False,
         learn: bool = True,
+        names: Sequence[str | None] | None = None,
+        logits: Any = None,
+        probabilities: Any = None,
     ) -> Flow[list[Prediction]]:
         """Sends any number of images, in order, as one request after another.
 
@@ -62,9 +65,18 @@ class Calls:
         """
         query = {"stream": stream, "top_k": top_k, "explain": explain, "learn": learn}
         predictions: list[Prediction] = []
-        for part in self._split(as_batch(images)):
+        given = {"names": names, "logits": logits, "probabilities": probabilities}
+        lists = {field: each for field, each in given.items() if each is not None}
+        batch = as_batch(images)
+        if lists:
+            # Counted first, so that a mismatch is refused before anything is learned.
+            batch = batch if isinstance(batch, Sized) else list(map(encode_image, batch))
+            lists = {field: _check_list(field, each, len(batch)) for field, each in lists.items()}
+        for part, files in self._split(batch):
+            start, fields = len(predictions), {"names": files} if any(files) else {}
+            fields |= {field: each[start : start + len(part)] for field, each in lists.items()}
             try:
-                predictions += yield from self._predict_part(part, query)
+                predictions += yield from self._predict_part(part, fields, query)
             except BadImagesError as error:
                 reasons = {len(predictions) + at: why for at, why in error.reasons.items()}
                 raise BadImagesError(reasons, predictions) from None
@@ -76,12 +88,21 @@ class Calls:
     def feedback(
         self, labels: Mapping[str, str | int | None], *, stream: str = options.STREAM
     ) -> Flow[StreamInfo]:
-        """Sets true labels, by prediction id: all of them, or none. None withdraws a label."""
+        """Sets true labels, by id or name: all of them, or none. None withdraws a label."""
         # An index may be one of numpy's integers, which JSON does not take.
         plain = [each if isinstance(each, str | None) else index(each) for each in labels.values()]
         body = {"labels": [{"id": i, "label": each} for i, each in zip(labels, plain, strict=True)]}
         reply = yield from self._send("POST", "/feedback", params={"stream": stream}, json=body)
         return parse(reply, StreamInfo)
+
+    def labels(self, stream: str = options.STREAM) -> Flow[list[TrueLabel]]:
+        """All that were given as feedback, in the order in which their images came."""
+        reply = yield from self._send("GET", "/feedback", params={"stream": stream})
+        return parse(reply, list[TrueLabel], "labels")
+
+    def erase(self, image: str, *, stream: str = options.STREAM) -> Flow[None]:
+        """Removes the image with this id or name from the stream and its store, with its label."""
+        yield from self._send("DELETE", _locate(image, "images"), params={"stream": stream})
 
     def suggest(
         self,
@@ -140,30 +161,48 @@ class Calls:
         return (yield from exchange(request, self._retry_seconds))
 
     def _predict_part(
-        self, part: Sequence[bytes | ImageError], query: Mapping[str, Any]
+        self,
+        part: Sequence[bytes | ImageError],
+        fields: Mapping[str, Any],
+        query: Mapping[str, Any],
     ) -> Flow[list[Prediction]]:
         if unread := {
             at: str(each) for at, each in enumerate(part) if isinstance(each, ImageError)
         }:
             raise BadImagesError(unread)
-        files = [("images", (str(at), content)) for at, content in enumerate(part)]
-        reply = yield from self._send("POST", "/predict", params=query, files=files)
+        files = [("images", (options.NO_FILE_NAMES[0], content)) for content in part]
+        data = {field: json.dumps(each) for field, each in fields.items()}
+        reply = yield from self._send("POST", "/predict", params=query, files=files, data=data)
         return parse(reply, list[Prediction], "predictions")
 
-    def _split(self, images: Iterable[ImageInput]) -> Iterator[list[bytes | ImageError]]:
-        part: list[bytes | ImageError] = []
-        size = 0
+    def _split(
+        self, images: Iterable[ImageInput]
+    ) -> Iterator[tuple[list[bytes | ImageError], list[Any]]]:
+        """Each request's images, and their files' names."""
+        part, names, size = list[bytes | ImageError](), list[Any](), 0
         for image in images:
+            names.append(options.name_file(image))
             try:
                 part.append(content := encode_image(image))
                 size += len(content)
             except ImageError as error:
                 part.append(error)
             if len(part) == self._batch_size or size >= _BYTES_A_REQUEST:
-                yield part
-                part, size = [], 0
+                yield part, names
+                part, names, size = [], [], 0
         if part:
-            yield part
+            yield part, names
+
+
+def _check_list(field: str, given: Any, images: int) -> list[Any]:
+    if field == "names":
+        return options.check_image_names(given, images)
+    rows = json.loads(to_json(given, fallback=_make_plain))
+    rows = rows if isinstance(rows, list) else [rows]
+    rows = [rows] if images == 1 and not any(isinstance(each, list) for each in rows) else rows
+    if len(rows) != images:
+        raise ScoresError(f"{field} has {len(rows)} items, for {images} images.")
+    return rows
 
 
 def _check_url(given: str) -> str:
@@ -179,9 +218,9 @@ def _check_url(given: str) -> str:
     return str(parsed)
 
 
-def _locate(stream: str) -> str:
+def _locate(name: str, kind: str = "streams") -> str:
     # Dots too, or a stream named ".." would be read as a step up.
-    return "/streams/" + quote(stream, safe="").replace(".", "%2E")
+    return f"/{kind}/" + quote(name, safe="").replace(".", "%2E")
 
 
 def _name_indices(numbers: Mapping[Any, Any], names: Sequence[str]) -> dict[Any, Any]:

@@ -52,7 +52,10 @@ def _locate(model: Model, device: torch.device, name: str) -> Path | None:
     # Beside the caches of torch and the Hugging Face hub.
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "acclimate")
     root = Path(os.environ.get("ACCLIMATE_CACHE") or default).expanduser()
-    versions = [version(library) for library in (*_LIBRARIES, model.origin)]
+    libraries = (
+        _LIBRARIES if model.origin in ("remote", "external") else (*_LIBRARIES, model.origin)
+    )
+    versions = list(map(version, libraries))
     # The same weights can sit in another network, such as one with other pooling.
     setting = repr([_RECIPE, versions, describe_hardware(device), model.network])
     return root / model.fingerprint / f"{name}-{hashlib.sha256(setting.encode()).hexdigest()[:16]}"

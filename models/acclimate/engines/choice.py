@@ -12,6 +12,7 @@ from torch.nn.functional import cosine_similarity
 
 from acclimate.classifiers.loading import Model, SourceModel
 from acclimate.engines import Engine
+from acclimate.engines.black_box import BlackBoxEngine
 from acclimate.engines.cache import find_cached
 from acclimate.engines.devices import has_bf16
 from acclimate.engines.eager import EagerEngine
@@ -40,10 +41,8 @@ _LEAST_AGREEMENT = {"source": 0.995, "extractor": 0.98}
 
 
 def choose_engine(model: Model, device: torch.device, precision: str) -> Engine:
-    if model.origin == "onnx":
-        from acclimate.engines.onnx import OnnxEngine
-
-        return OnnxEngine(model, device, precision)
+    if model.black_box:
+        return BlackBoxEngine(model, device)
     least = _LEAST_AGREEMENT["source" if isinstance(model, SourceModel) else "extractor"]
     crops = cache(lambda: draw_check_crops(model.preprocessing))
 

@@ -1,16 +1,30 @@
 """From images to what the methods work on: the source's answer, and features."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from acclimate.classifiers.external import read_given_scores
 from acclimate.classifiers.loading import Model, SourceModel
 from acclimate.engines.runner import PreparedImage, Runner
-from acclimate.options import ModelOptions
+from acclimate.errors import ScoresError
+from acclimate.options import ModelOptions, check_image_names
+
+if TYPE_CHECKING:
+    from acclimate.classifiers.remote import RemoteModel
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What a caller sends beside its images: one item for each, not yet checked."""
+
+    names: Any = None
+    logits: Any = None
+    probabilities: Any = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,10 @@ class Encoded:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def names(self) -> list[str | None]:
+        return [image.name for image in self.images] or [None] * len(self)
 
     @property
     def is_exact(self) -> bool:
@@ -82,9 +100,45 @@ class Encoder(Runner):
         self.source = source
         self.generics = tuple(generics)
 
+    def stand_in(self, images: int) -> Metadata:
+        """For images of our own, of which an external model has said nothing."""
+        is_external = self.source.origin == "external"
+        return Metadata(
+            logits=torch.zeros(images, len(self.source.labels)) if is_external else None
+        )
+
+    def attach(self, images: Sequence[PreparedImage], given: Metadata) -> Sequence[PreparedImage]:
+        """Adds their names, and the outputs of a model that runs elsewhere. This may wait for the
+        model's server, and holds no lock.
+        """
+        if given.names is not None:
+            names = check_image_names(given.names, len(images))
+            images = [replace(each, name=name) for each, name in zip(images, names, strict=True)]
+        if self.source.origin == "external":
+            shape = len(images), len(self.source.labels)
+            return _add_outputs(
+                images, read_given_scores(given.logits, given.probabilities, *shape)
+            )
+        if given.logits is not None or given.probabilities is not None:
+            raise ScoresError("Scores go with --model external, and this model gives its own.")
+        return self._ask_server(images)
+
+    @torch.no_grad()
+    def _ask_server(self, images: Sequence[PreparedImage]) -> Sequence[PreparedImage]:
+        if self.source.origin != "remote" or all(each.outputs is not None for each in images):
+            return images
+        model = cast("RemoteModel", self.source.black_box)
+        if model.takes_files:
+            outputs = model.score_files([image.file or b"" for image in images])
+        else:
+            crops = torch.stack([image.crops[self.source.preprocessing] for image in images])
+            outputs = self.engines[0].run(crops)[0].cpu()
+        model.check_scores(outputs, self.source.width)
+        return _add_outputs(images, outputs)
+
     @torch.no_grad()
     def encode(self, images: Sequence[PreparedImage]) -> Encoded:
-        crops, ((outputs, features), *generics) = self.run(images)
+        crops, ((outputs, features), *generics) = self.run(images := self._ask_server(images))
         reading = self.source.outputs
         return Encoded(
             [image.id for image in images],
@@ -99,3 +153,7 @@ class Encoder(Runner):
     def encode_exactly(self, batch: Encoded) -> Encoded:
         """Again, for the source's own answers: from fp32, on a full decoding."""
         return self.encode(list(map(self.prepare_exactly, batch.images)))
+
+
+def _add_outputs(images: Sequence[PreparedImage], outputs: Tensor) -> list[PreparedImage]:
+    return [replace(image, outputs=row) for image, row in zip(images, outputs, strict=True)]

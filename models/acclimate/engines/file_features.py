@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load, save
@@ -18,6 +19,7 @@ from acclimate.engines.runner import check_prepared
 from acclimate.errors import ImageError, ModelError, abridge
 from acclimate.imaging import read_content
 from acclimate.imaging.formats import open_file
+from acclimate.imaging.locations import is_remote, refuse
 
 logger = logging.getLogger(__name__)
 
@@ -57,14 +59,25 @@ def _fingerprint(paths: Sequence[Path], encoder: Encoder) -> str:
         [_RECIPE, *map(version, _LIBRARIES), encoder.source.outputs, encoder.decoding],
         [(generic.fingerprint, generic.network) for generic in encoder.generics],
         list(map(str, encoder.engines)),
-        [(str(path.resolve()), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths],
+        list(encoder.decoders.map(_describe_file, paths)),
     ]
     return hashlib.sha256(repr(setting).encode()).hexdigest()[:32]
 
 
+def _describe_file(path: Path) -> object:
+    """It differs whenever the content does."""
+    if not is_remote(path):
+        return str(path.resolve()), (stat := path.stat()).st_size, stat.st_mtime_ns
+    remote: Any = path
+    try:
+        return str(path), remote.fs.ukey(remote.path)
+    except Exception as error:  # Each protocol's library has errors of its own.
+        raise refuse(path, error) from error
+
+
 def _check_header(path: Path) -> str | None:
     try:
-        if isinstance(content := read_content(path), bytes):
+        if not is_remote(path) and isinstance(content := read_content(path), bytes):
             open_file(content, None)
     except ImageError as error:
         return f"{path}: {error}"
@@ -74,7 +87,7 @@ def _check_header(path: Path) -> str | None:
 def _encode_batch(paths: Sequence[Path], encoder: Encoder) -> tuple[Sequence[str], Tensor, Tensor]:
     results = encoder.try_prepare_all(list(paths))
     refuse_unreadable([each for each in results if isinstance(each, str)])
-    batch = encoder.encode(check_prepared(results))
+    batch = encoder.encode(encoder.attach(check_prepared(results), encoder.stand_in(len(paths))))
     features, logits = batch.generic_features.cpu(), batch.logits.cpu()
     for whose, outputs in (("The model's", logits), ("A generic extractor's", features)):
         if faults := [str(paths[at]) for at in (~outputs.isfinite().all(1)).nonzero().flatten()]:

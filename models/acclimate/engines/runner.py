@@ -22,6 +22,7 @@ from acclimate.imaging import (
     Content,
     ImageInput,
     decode_image,
+    encode_image,
     estimate_memory,
     identify_image,
     is_reduced,
@@ -29,9 +30,10 @@ from acclimate.imaging import (
 )
 from acclimate.imaging.budget import MemoryBudget
 from acclimate.imaging.device_crops import Canvas, can_crop_on_device, upload
+from acclimate.imaging.locations import is_remote
 from acclimate.imaging.preprocessing import Preprocessing
 from acclimate.imaging.samples import Decoding
-from acclimate.options import ModelOptions
+from acclimate.options import ModelOptions, name_file
 
 _LARGEST_RUN = 256
 
@@ -46,6 +48,11 @@ class PreparedImage:
     """Whether it is to get the first model's own answer, with no shortcut on the way."""
     original: ImageInput | None = None
     """What to prepare again for that, where the crops are only close to the model's own."""
+    file: bytes | None = None
+    """For a model server that decodes images itself."""
+    outputs: Tensor | None = None
+    """The first model's, where it runs elsewhere."""
+    name: str | None = None
 
 
 def check_prepared(results: Sequence[PreparedImage | str]) -> list[PreparedImage]:
@@ -65,7 +72,9 @@ class Runner:
         self.engines = [choose_engine(model, device, options.precision) for model in self.models]
         self.decoders = ThreadPoolExecutor(torch.get_num_threads(), thread_name_prefix="decode")
         self.decode_budget = MemoryBudget(options.decode_memory << 20)
-        self.crops_on_device = device.type == "cuda"
+        self.crops_on_device = device.type == "cuda" and self.models[0].origin != "remote"
+        self.keeps_files = getattr(self.models[0].black_box, "takes_files", False)
+        self._reads_crops = not (self.keeps_files or self.models[0].origin == "external")
         self._preprocessings = {model.preprocessing for model in self.models}
         self._min_side = max(each.decoded_side for each in self._preprocessings)
         self._last_batch = torch.cuda.Event() if device.type == "cuda" else None
@@ -83,11 +92,15 @@ class Runner:
 
     def prepare(self, image: ImageInput, exact: bool = False) -> PreparedImage:
         """Decodes once, for all the models. Any thread may call this."""
-        content = read_content(image)
+        content, exact = read_content(image), exact and self._reads_crops
         with self.decode_budget.reserve(
             estimate_memory(content, None if exact else self._min_side)
         ):
-            return self._decode(image, content, exact)
+            prepared = replace(self._decode(image, content, exact), name=name_file(image))
+        if self._reads_crops:
+            return prepared
+        file = encode_image(content) if self.keeps_files else None
+        return replace(prepared, is_exact=True, original=None, file=file)
 
     def _decode(self, image: ImageInput, content: Content, exact: bool) -> PreparedImage:
         picture = decode_image(content, self.decoding, min_side=self._min_side)
@@ -111,7 +124,7 @@ class Runner:
     def prepare_exactly(self, image: PreparedImage) -> PreparedImage:
         if image.original is None:
             return replace(image, is_exact=True)
-        return self.prepare(image.original, exact=True)
+        return replace(self.prepare(image.original, exact=True), name=image.name)
 
     def try_prepare(
         self, image: ImageInput | ImageError, exact: bool = False
@@ -120,7 +133,11 @@ class Runner:
         try:
             return str(image) if isinstance(image, ImageError) else self.prepare(image, exact)
         except ImageError as error:
-            return f"{image!s}: {error}" if isinstance(image, str | os.PathLike) else str(error)
+            return (
+                f"{image!s}: {error}"
+                if isinstance(image, str | os.PathLike) or is_remote(image)
+                else str(error)
+            )
 
     def try_prepare_all(
         self, images: Iterable[ImageInput], exact: bool = False
@@ -159,8 +176,13 @@ class Runner:
             # One batch is launched ahead. Any more, and waiting requests would never merge.
             self._last_batch.synchronize()
         first = self.exact_engine if images[0].is_exact else self.engines[0]
-        pairs = zip(self.models, [first, *self.engines[1:]], strict=True)
-        waits = [engine.start(crops[model.preprocessing]) for model, engine in pairs]
+        engines = list(zip(self.models, [first, *self.engines[1:]], strict=True))
+        given = [image.outputs for image in images if image.outputs is not None]
+        waits = [
+            engine.start(crops[model.preprocessing]) for model, engine in engines[bool(given) :]
+        ]
+        if given:
+            waits.insert(0, lambda: [upload(torch.stack(given), self.device)] * 2)
         if self._last_batch:
             self._last_batch.record(torch.cuda.current_stream(self.device))
         return crops[self.models[0].preprocessing], [wait() for wait in waits]

@@ -14,6 +14,7 @@ from PIL import ExifTags, Image
 from acclimate.errors import ImageError, first_line
 from acclimate.imaging.colour import convert_to_srgb
 from acclimate.imaging.formats import HAVE_OWN_READER, open_file
+from acclimate.imaging.locations import is_remote
 from acclimate.imaging.samples import Decoding, Samples
 from acclimate.options import MAX_PIXELS
 
@@ -57,6 +58,11 @@ def is_reduced(decoded: Image.Image) -> bool:
 
 def read_content(image: ImageInput) -> Content:
     """A file's bytes, or the caller's own pixels."""
+    if is_remote(image):
+        try:
+            return cast(Path, image).read_bytes()
+        except Exception as error:  # Each protocol's library has errors of its own.
+            raise ImageError(f"cannot be read ({type(error).__name__})") from error
     try:
         if isinstance(image, str | os.PathLike):
             return Path(image).read_bytes()

@@ -32,6 +32,7 @@ def can_crop_on_device(preprocessing: Preprocessing, picture: Image.Image) -> bo
     return (
         (preprocessing.crop_mode, len(preprocessing.mean)) == ("center", 3)
         and preprocessing.interpolation in _FILTERS
+        and preprocessing.channel_order == "rgb"
         and preprocessing.size[0] == preprocessing.size[1]
         and preprocessing.crop_pct <= 1
         and max(picture.size) <= _LONGEST_SIDE

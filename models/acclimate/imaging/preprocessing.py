@@ -12,15 +12,19 @@ import torch
 from PIL import Image
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, create_transform
 from torch import Tensor, nn
+from torchvision.transforms import v2
 
 from acclimate.errors import SettingError, first_line
-from acclimate.options import check_choice
+from acclimate.options import MAX_PIXELS, check_choice
 
 # Past this, scaling the short side up would make the long side huge, only to crop it away.
 _MAX_ASPECT_RATIO = 16
+_OPENCV = "opencv"
+"""Bilinear with no antialiasing, as `cv2.resize` and `tf.image.resize` are."""
 _CHOICES = {
     "crop_mode": ("center", "squash", "border"),
-    "interpolation": ("bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"),
+    "interpolation": ("bilinear", "bicubic", "nearest", "lanczos", "box", "hamming", _OPENCV),
+    "channel_order": ("rgb", "bgr"),
 }
 _MAX_SIDE = 10_000
 # Over 1, a border is added: some of timm's models take 1.15.
@@ -48,6 +52,8 @@ class Preprocessing:
     crop_pct: float = 0.875
     crop_mode: str = "center"
     interpolation: str = "bilinear"
+    channel_order: str = "rgb"
+    """The model's. `mean` and `std` are in that order too."""
 
     def __post_init__(self) -> None:
         try:
@@ -75,6 +81,8 @@ class Preprocessing:
     def check_values(self) -> None:
         for name, choices in _CHOICES.items():
             check_choice(name, getattr(self, name), choices)
+        if (self.interpolation, self.crop_mode) == (_OPENCV, "border"):
+            raise _refuse("the interpolation opencv goes with the crop_mode center or squash")
         if not all(each > 0 for each in self.std):
             raise _refuse("std must be a number above 0")
         for name, values in (("mean", self.mean), ("std", self.std)):
@@ -108,22 +116,33 @@ class Preprocessing:
         return replace(self, **{**fields, **spread})
 
     def describe(self) -> dict[str, Any]:
-        """As JSON would give it back."""
-        return dict(json.loads(json.dumps(asdict(self))))
+        """As JSON would give it back. The usual order of the channels goes without saying."""
+        fields = dict(json.loads(json.dumps(asdict(self))))
+        return {name: value for name, value in fields.items() if value != "rgb"}
 
     def to_timm(self) -> dict[str, Any]:
         config = asdict(self)
+        del config["channel_order"]
         return {"input_size": (len(self.mean), *config.pop("size")), **config}
+
+    @property
+    def is_timms(self) -> bool:
+        """Whether a timm config can state it."""
+        return self.channel_order == "rgb" and self.interpolation != _OPENCV
 
     @property
     def decoded_side(self) -> int:
         """With twice the pixels needed, a reduced decode is as good as a full one."""
+        if self.interpolation == _OPENCV:
+            # A reduced decode would smooth what the model was trained to see unsmoothed.
+            return MAX_PIXELS
         return 2 * int(max(self.size) / self.crop_pct)
 
     def crop(self, image: Image.Image) -> Tensor:
         """An RGB picture to uint8 [channels, height, width]."""
         image = trim_sliver(image) if self.crop_mode == "center" else image
-        return self._transform(image.convert("L") if len(self.mean) == 1 else image)
+        crop = self._transform(image.convert("L") if len(self.mean) == 1 else image)
+        return crop.flip(0) if self.channel_order == "bgr" else crop
 
     def normaliser(self) -> nn.Module:
         """A layer from uint8 [batch, channels, height, width] to the model's float32 input."""
@@ -131,7 +150,15 @@ class Preprocessing:
 
     @cached_property
     def _transform(self) -> Callable[[Image.Image], Tensor]:
-        transform: Callable[[Image.Image], Tensor] = create_transform(
+        transform: Callable[[Image.Image], Tensor]
+        if self.interpolation == _OPENCV:
+            scaled = [int(side / self.crop_pct) for side in self.size]
+            resize = v2.Resize(
+                scaled if self.crop_mode == "squash" else max(scaled), antialias=False
+            )
+            transform = v2.Compose([v2.PILToTensor(), resize, v2.CenterCrop(self.size)])
+            return transform
+        transform = create_transform(
             input_size=(len(self.mean), *self.size),
             mean=self.mean,
             std=self.std,

@@ -83,6 +83,9 @@ class OnlineLearning:
         for name, tensor in self.learner.tensors().items():
             tensor.copy_(tensors[name])
 
+    def drop_gathered(self) -> None:
+        self._gathered = []
+
     def take_outcomes(self) -> list[str | None]:
         """For each step since the last call, why it was undone, or None."""
         outcomes, self._outcomes = self._outcomes, []

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from acclimate.classifiers.loading import SourceModel
 from acclimate.classifiers.networks import copy_to_device
+from acclimate.classifiers.outputs import pair_logit
 from acclimate.classifiers.support import check_trainable
 from acclimate.engines.devices import compute_in, full_fp32
 
@@ -40,7 +41,7 @@ class Trainer:
             for head in self.network.heads():
                 inputs = features[..., None, None] if isinstance(head, nn.Conv2d) else features
                 outputs.append(head.eval()(inputs).flatten(1))
-        return torch.stack(outputs).float().mean(0)
+        return pair_logit(torch.stack(outputs).float().mean(0))
 
     def set_statistics_momentum(self, momentum: float) -> None:
         """How far a training batch moves the statistics that BatchNorm answers with."""

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from acclimate.bank import Bank
+from acclimate.bank import OF_NO_CLASS, UNLABELLED, Bank
 from acclimate.bank.retention import limit_awaited
 from acclimate.signals.confidence_sequence import bound_mean
 from acclimate.types import ClassRecall, Gain, MeasuredAccuracy
@@ -24,14 +24,22 @@ _LEAST_CONFIRMED = 0.2
 class Audit:
     """Of a bank as it is now."""
 
-    def __init__(self, bank: Bank) -> None:
+    def __init__(self, bank: Bank, late: Tensor | None = None) -> None:
+        """`late` is an `AnswerLog.late_table`. Those images follow the bank's rows."""
         self._bank = bank
-        self._source, self._adapted = bank.logits.argmax(1), bank.first_adapted
-        self._is_own = bank.arrival >= bank.own_since
+        label = bank.label.masked_fill(bank.is_unknown, OF_NO_CLASS)
+        table = torch.stack([bank.logits.argmax(1), bank.first_adapted, bank.arrival, label], 1)
+        if late is not None and len(late):
+            table = torch.cat([table, late[late[:, 2] >= bank.own_since].to(table.device)])
+        self._source, self._adapted, self._arrival, self._label = table.T
+        self._is_own: Tensor = self._arrival >= bank.own_since
         self._is_changed = self._is_own & (self._source != self._adapted)
-        self._is_judged = self._is_own & (bank.is_labelled | bank.is_unknown)
-        self._is_drawn = bank.audit_share > 0
-        self._outcome = (self._adapted == bank.label).float() - (self._source == bank.label).float()
+        self._is_judged = self._is_own & (self._label != UNLABELLED)
+        self._share = self._pad(bank.audit_share)
+        self._is_drawn = self._share > 0
+        self._outcome = (self._adapted == self._label).float() - (
+            self._source == self._label
+        ).float()
 
     def draw(self, count: int) -> list[int]:
         """Rows to label. Those that were drawn before and still lack a label come first."""
@@ -51,9 +59,9 @@ class Audit:
         return rows[:count]
 
     def measure(self, class_names: Sequence[str]) -> MeasuredAccuracy | None:
-        if not (rows := self._is_own & self._bank.is_labelled).any():
+        if not (rows := self._is_own & (self._label >= 0)).any():
             return None
-        truth = self._bank.label[rows]
+        truth = self._label[rows]
         source, adapted = self._source[rows] == truth, self._adapted[rows] == truth
         return MeasuredAccuracy(
             labels=len(truth),
@@ -68,17 +76,17 @@ class Audit:
         bank = self._bank
         weights = bank.logits.new_ones(bank.logits.shape[1]) if costs is None else costs
         weights = weights / weights.max()
-        outcome = self._outcome * weights[bank.label]
+        outcome = self._outcome * weights[self._label]
         # An old gain must not hide what has happened since the images last changed.
         for start in sorted({since, max(since, bank.changed_at)}):
-            is_late = bank.arrival >= start
-            drawn, low, high = self._bound_sample(self._is_drawn & is_late, outcome)
+            is_recent = self._arrival >= start
+            drawn, low, high = self._bound_sample(self._is_drawn & is_recent, outcome)
             if high < 0:
                 return _describe_outcomes(outcome[drawn[self._is_judged[drawn]]])
-            judged, changed = self._is_judged & is_late, self._is_changed & is_late
+            judged, changed = self._is_judged & is_recent, self._is_changed & is_recent
             if bound_mean(known := outcome[judged & changed])[1] >= 0:
                 continue
-            confirmed = (self._adapted == bank.label)[judged & ~self._is_drawn].float().mean()
+            confirmed = (self._adapted == self._label)[judged & ~self._is_drawn].float().mean()
             is_fair = confirmed >= _LEAST_CONFIRMED and low <= 0
             # Even if every change that has no label were a fix.
             at_best = outcome.where(judged, weights[self._adapted])[changed & self._find_frame()]
@@ -94,7 +102,7 @@ class Audit:
         value, doubt = float(known.sum()) / images, (int(changed.sum()) - len(known)) / images
         low, high = value - doubt, value + doubt
         largest = float(bank.audit_share.max()) or 1.0
-        gains = bank.audit_share * self._outcome
+        gains = self._share * self._outcome
         drawn, *sampled = self._bound_sample(self._is_drawn, gains / largest)
         if not len(drawn):
             return Gain(round(value, 4), round(low, 4), round(high, 4), 0)
@@ -135,7 +143,10 @@ class Audit:
         bank = self._bank
         latest = bank.arrival.sort(descending=True).values
         unbroken = latest == bank.clock - 1 - torch.arange(len(bank), device=latest.device)
-        return self._is_own & (bank.arrival >= bank.clock - unbroken.sum())
+        return self._is_own & self._pad(bank.arrival >= bank.clock - unbroken.sum())
+
+    def _pad(self, column: Tensor) -> Tensor:
+        return torch.cat([column, column.new_zeros(len(self._label) - len(column))])
 
 
 def average(values: Tensor) -> float:

@@ -1,13 +1,14 @@
 """Streams and their manager. Beside the public names, the service uses only what is named here."""
 
 from acclimate.classifiers.reference_files import find_reference
-from acclimate.engines.encoder import Encoded
+from acclimate.engines.encoder import Encoded, Metadata
 from acclimate.engines.runner import PreparedImage, check_prepared
 from acclimate.imaging import ImageInput, count_pixels
 from acclimate.learners.guard import ROLLBACK_REASONS
 from acclimate.streams.factory import StreamFactory
 from acclimate.streams.journal import FORMAT, Journal
 from acclimate.streams.manager import Outcome, StreamManager
+from acclimate.streams.migration import carry_over
 from acclimate.streams.pool import StreamPool
 from acclimate.streams.stream import Stream
 
@@ -17,12 +18,14 @@ __all__ = [
     "Encoded",
     "ImageInput",
     "Journal",
+    "Metadata",
     "Outcome",
     "PreparedImage",
     "Stream",
     "StreamFactory",
     "StreamManager",
     "StreamPool",
+    "carry_over",
     "check_prepared",
     "count_pixels",
     "find_reference",

@@ -1,7 +1,7 @@
 """From a batch's class probabilities to predictions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -50,16 +50,20 @@ def build_predictions(
     if batch.scores is not None:
         is_untouched = probabilities.isclose(own, atol=1e-6).all(1, keepdim=True)
         own, probabilities = batch.scores, batch.scores.where(is_untouched, probabilities)
-    sources = _rank(own, own, labels, top_k if shadow else 1)
-    adapted = _rank(probabilities, answers.merits, labels, 1 if shadow else top_k)
+    sources = _rank(own, own, labels, top_k)
+    adapted = _rank(probabilities, answers.merits, labels, top_k)
+    names = batch.names
     unfamiliar = answers.unfamiliar.tolist()
     return [
         Prediction(
             id=id_,
-            **vars(top[0]),
+            name=names[at],
+            label=top[0].label,
+            class_index=top[0].class_index,
+            confidence=top[0].confidence,
             top=top,
-            source=sources[at][0],
-            adapted=adapted[at][0],
+            source=replace(sources[at][0], top=sources[at]),
+            adapted=replace(adapted[at][0], top=adapted[at]),
             shadow=shadow,
             neighbours=answers.neighbours[at],
             unfamiliar=round(unfamiliar[at], 4),

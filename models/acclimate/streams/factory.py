@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from acclimate.bank.reference_loading import describe_reference, load_reference
+from acclimate.bank.reference_loading import check_accuracy, describe_reference, load_reference
 from acclimate.bank.search import choose_search
 from acclimate.classifiers.loading import load_generics, load_source
 from acclimate.classifiers.reference_files import find_reference
@@ -24,6 +24,7 @@ from acclimate.learners.trainer import Trainer
 from acclimate.methods import find_method
 from acclimate.options import METHOD, Options, StreamSettings
 from acclimate.streams.journal import Journal
+from acclimate.streams.prediction_log import PredictionLog
 from acclimate.streams.stream import Stream, StreamConfig
 
 
@@ -33,6 +34,7 @@ class StreamFactory:
         # Whatever can be checked is checked first: a typo should not cost a download.
         Decoding(options.bit_depth, options.bands)
         files = None if options.reference is None else find_reference(options.reference)
+        self.log = None if options.prediction_log is None else PredictionLog(options.prediction_log)
         limit_threads()
         self.device = device = choose_device(options.device)
         search = choose_search(options.search, device)
@@ -43,6 +45,8 @@ class StreamFactory:
                 files.class_indices(self.source.labels)
             self.encoder = Encoder(self.source, load_generics(options.generic), device, options)
         reference = load_reference(files, self.encoder) if files else None
+        if reference and options.check_reference:
+            check_accuracy(reference, self.source.labels)
         self.reference_info = describe_reference(reference) if reference else None
         self.config = StreamConfig(
             StreamSettings.pick(vars(options)),
@@ -52,6 +56,7 @@ class StreamFactory:
             self.create_learner,
             reference,
             self._create_renormaliser(),
+            options.answers_kept,
         )
 
     def create(self, name: str) -> Stream:
@@ -75,9 +80,12 @@ class StreamFactory:
         with plain_modes(self.device):
             return Renormaliser(self.source, self.device, bf16=bf16)
 
+    def lacks_features_for(self, method: str) -> bool:
+        return bool(self.source.black_box) and find_method(method).needs_source_features
+
     def check_method(self, method: str) -> None:
-        if self.source.origin == "onnx" and find_method(method).needs_source_features:
+        if self.lacks_features_for(method):
             raise SettingError(
-                f"{method} needs the model's own features, and an ONNX file gives only its "
+                f"{method} needs the model's own features, and {self.source.name} gives only its "
                 f"outputs: use {METHOD}."
             )

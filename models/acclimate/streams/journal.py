@@ -19,6 +19,7 @@ type Changes = dict[str, bytes | None]
 """New contents, by part. None removes the part."""
 _FITS = ("method/", "learned-method/")
 _WEIGHTS = ("learner", "weights/", "unused-")
+_PROMPT = ("monitor", "answers/")
 _SMALL_FIT_BYTES = 2**20
 _CPU = torch.device("cpu")
 
@@ -45,7 +46,7 @@ class Journal:
         """Loads the parts into a new stream."""
         journal = cls(stream)
         try:
-            state = _decode(parts, device)
+            state = decode_parts(parts, device)
             head = state["head"][0]
             head["label_names"] = {**former_names, **head.get("label_names", {})}
             stream.load_state_dict(state)
@@ -85,7 +86,7 @@ class Journal:
         if has_fits and fit_bytes:
             self._row_bytes = 0
         for part, record in _split_records(state).items():
-            is_wanted = has_fits if part.startswith(_FITS) else bulk or part == "monitor"
+            is_wanted = has_fits if part.startswith(_FITS) else bulk or part.startswith(_PROMPT)
             if is_wanted and self._stamps.get(part) != stamps[part]:
                 changes[part] = pack(*record)
         self._stamps = {
@@ -130,7 +131,7 @@ def _split_records(state: Mapping[str, State]) -> dict[str, State]:
     return records
 
 
-def _decode(parts: Mapping[str, bytes], device: torch.device) -> dict[str, State]:
+def decode_parts(parts: Mapping[str, bytes], device: torch.device) -> dict[str, State]:
     head, columns = unpack(parts["head"], device)
     if head["format"] != FORMAT:
         raise ValueError(f"its format is {head['format']}, and this release reads {FORMAT}")

@@ -12,13 +12,14 @@ from acclimate.bank import OF_NO_CLASS, State
 from acclimate.bank.suggestions import suggest_rows
 from acclimate.classifiers.export import export_model
 from acclimate.engines.devices import plain_modes
-from acclimate.engines.encoder import Encoded
+from acclimate.engines.encoder import Encoded, Metadata
 from acclimate.engines.runner import check_prepared
 from acclimate.errors import ModelError, SettingError, StateError, UnknownStreamError
 from acclimate.imaging import ImageInput, as_batch
 from acclimate.imaging.synthetic import draw_sample
 from acclimate.options import (
     PURPOSES,
+    UNKNOWN,
     Overrides,
     PathLike,
     StreamSettings,
@@ -38,7 +39,10 @@ from acclimate.types import (
     StoredImage,
     StreamInfo,
     StreamKey,
+    TrueLabel,
 )
+
+_NO_METADATA = Metadata()
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,18 @@ class StreamManager:
         self.factory, self.options = pool.factory, pool.factory.options
         self.encoder = pool.factory.encoder
 
-    def encode(self, images: ImageInput | Iterable[ImageInput], *, exact: bool) -> Encoded | None:
+    def encode(
+        self,
+        images: ImageInput | Iterable[ImageInput],
+        metadata: Metadata = _NO_METADATA,
+        *,
+        exact: bool,
+    ) -> Encoded | None:
         """With `exact`, for the model's own fp32 answers. None if there are no images."""
-        prepared = check_prepared(self.encoder.try_prepare_all(as_batch(images), exact))
-        with plain_modes(self.encoder.device):
-            return self.encoder.encode(prepared) if prepared else None
+        encoder = self.encoder
+        prepared = check_prepared(encoder.try_prepare_all(as_batch(images), exact))
+        with plain_modes(encoder.device):
+            return encoder.encode(encoder.attach(prepared, metadata)) if prepared else None
 
     def answer(
         self, key: StreamKey, batch: Encoded, *, top_k: int, explain: bool, learn: bool = True
@@ -83,6 +94,8 @@ class StreamManager:
             change_points = stream.monitor.changes - before
         labels = self.encoder.source.labels
         predictions = build_predictions(batch, answers, labels, top_k=top_k, shadow=shadow)
+        if self.factory.log:
+            self.factory.log.write(key, predictions, self.encoder.source.fingerprint)
         return Outcome(predictions, steps, change_points)
 
     def feedback(self, key: StreamKey, labels: Mapping[str, str | int | None]) -> StreamInfo:
@@ -90,6 +103,18 @@ class StreamManager:
         with self._open(self.pool.change(key)) as stream:
             stream.set_labels(classes)
         return self.resolve(key.owner, stream.describe())
+
+    def list_labels(self, key: StreamKey) -> list[TrueLabel]:
+        with self._open(self.pool.inspect(key)) as stream:
+            found = stream.labelling.list_labels()
+        labels = self.encoder.source.labels
+        names = {at: UNKNOWN if at < 0 else labels.describe(at) for at in {at for *_, at in found}}
+        return [TrueLabel(id_, name, names[at]) for id_, name, at in found]
+
+    def erase(self, key: StreamKey, image: str) -> None:
+        with self._open(self.pool.change(key)) as stream:
+            stream.erase(image)
+        self.pool.scrub()
 
     def configure(self, key: StreamKey, changes: Mapping[str, Any]) -> StreamInfo:
         if unknown := changes.keys() - Overrides.__annotations__.keys():
@@ -145,9 +170,9 @@ class StreamManager:
         check_range("count", count, 1)
         if check_choice("purpose", purpose, PURPOSES) == "audit":
             with self._open(self.pool.change(key)) as stream:
-                return stream.bank.describe_rows(stream.draw_audit(count))
+                return _describe_rows(stream, stream.draw_audit(count))
         with self._open(self.pool.read(key)) as stream:
-            return stream.bank.describe_rows(suggest_rows(stream.bank, count))
+            return _describe_rows(stream, suggest_rows(stream.bank, count))
 
     def history(self, key: StreamKey) -> list[Moment]:
         with self._open(self.pool.read(key)) as stream:
@@ -156,7 +181,7 @@ class StreamManager:
     def map(self, key: StreamKey) -> list[MapPoint]:
         """The newest images on a plane, with similar ones close together."""
         with self._open(self.pool.read(key)) as stream:
-            if not (bank := stream.bank):
+            if not (bank := stream.bank).has_evidence:
                 return []
             rows = bank.newest(bank_map.MOST_POINTS)
             images, features = bank.describe_rows(rows.tolist()), bank.generic_features[rows]
@@ -211,7 +236,10 @@ class StreamManager:
             labels=source.labels.names,
             aliases=source.labels.aliases,
             weights=source.weights,
-            preprocessing=source.preprocessing.describe(),
+            preprocessing={}
+            if source.origin == "external" or encoder.keeps_files
+            else source.preprocessing.describe(),
+            fingerprint=source.fingerprint,
             assumed_preprocessing=source.assumed,
             outputs=source.outputs.kind,
             shadow_engine=encoder.describe_exact_engine(),
@@ -253,7 +281,7 @@ class StreamManager:
         return OF_NO_CLASS if labels.is_unknown(label) else labels.index(label)
 
     def _try_image(self, image: Image.Image) -> None:
-        batch = self.encode(image, exact=self.read_shadow(""))
+        batch = self.encode(image, self.encoder.stand_in(1), exact=self.read_shadow(""))
         assert batch
         _check_finite(batch)
         if not batch.generic_features.isfinite().all():
@@ -263,6 +291,12 @@ class StreamManager:
         )
         with plain_modes(self.encoder.device):
             Stream("", config).answer(batch)
+
+
+def _describe_rows(stream: Stream, rows: list[int]) -> list[StoredImage]:
+    images = stream.bank.describe_rows(rows)
+    names = stream.labelling.log.find_names([image.id for image in images])
+    return [replace(image, name=names.get(image.id)) for image in images]
 
 
 def _check_finite(batch: Encoded) -> None:

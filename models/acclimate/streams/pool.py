@@ -43,6 +43,10 @@ class StreamPool:
         """As `use`, for a caller that changes nothing."""
         return self.use(key)
 
+    def inspect(self, key: StreamKey) -> contextlib.AbstractContextManager[Stream]:
+        """As `read`, but it fails where that would give an empty stand-in."""
+        return self.read(key)
+
     @contextlib.contextmanager
     def change(self, key: StreamKey, *, create: bool = False) -> Iterator[Stream]:
         """For labels and settings: if the change cannot be made or kept, it is undone."""
@@ -64,6 +68,9 @@ class StreamPool:
     def forget(self, key: StreamKey) -> None:
         with self.use(key):
             self._drop(key)
+
+    def scrub(self) -> None:
+        """Clears what a store still holds of erased data."""
 
     def describe(self, key: StreamKey) -> StreamInfo:
         # No lock, so that monitoring never waits for a batch.

@@ -21,6 +21,12 @@ class Snapshot:
         """A copy that stays as it is while the stream's own bank moves on."""
         return self.load(copy.deepcopy(self.state_dict()), self.bank.reference)
 
+    def without(self, id_: str) -> Self:
+        if id_ not in self.bank:
+            return self
+        (bank := copy.copy(self.bank)).remove(id_)
+        return type(self)(bank, ({}, {}))
+
     def count_bytes(self) -> int:
         return self.bank.count_bytes() + sum(each.nbytes for each in self.method[1].values())
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from acclimate.bank import Bank, State
+from acclimate.bank.answer_log import AnswerLog
 from acclimate.bank.reference import Reference
 from acclimate.bank.search import Search, search_torch
 from acclimate.bank.views import LearnedView
@@ -19,13 +20,14 @@ from acclimate.errors import SettingError
 from acclimate.learners.guard import SECOND_OPINION, Record
 from acclimate.learners.online import CreateLearner, OnlineLearning, list_samples
 from acclimate.methods import Method, find_method
-from acclimate.options import BANK_CAPACITY, DEFAULT, NO_LEARNER, StreamSettings
+from acclimate.options import BANK_CAPACITY, DEFAULT, NO_LEARNER, Options, StreamSettings
 from acclimate.signals import Monitor
 from acclimate.signals.audit import Audit
 from acclimate.signals.status import find_status
 from acclimate.signals.unfamiliarity import find_limit, limit_confidence, measure_unfamiliarity
 from acclimate.streams.answers import Answers, list_neighbours
 from acclimate.streams.class_settings import CLASS_SETTINGS, ClassSettings
+from acclimate.streams.labelling import Labelling
 from acclimate.streams.renormalisation import Renormalisation
 from acclimate.streams.snapshot import Snapshot
 from acclimate.streams.thumbnails import Thumbnails
@@ -67,12 +69,14 @@ class StreamConfig:
     create_learner: CreateLearner | None = None
     reference: Reference | None = None
     renormaliser: Renormaliser | None = None
+    answers_kept: int = Options.answers_kept
 
 
 class Stream:
     def __init__(self, name: str, config: StreamConfig) -> None:
         self.name, self._config = name, config
         self.bank = Bank(config.bank_capacity, config.reference)
+        self.labelling = Labelling(self.bank, AnswerLog(config.answers_kept))
         self.methods: dict[_MethodKey, Method] = {}
         self.learning: OnlineLearning | None = None
         self.renormalisation = self._start_renormalisation()
@@ -134,6 +138,7 @@ class Stream:
         self.harm = self.harm and f"{self.harm}, in the stream that this one was copied from"
         self.measured_accuracy = None
         self.bank.disown_rows()
+        self.labelling.log.keep_only_names()
         self.monitor.restart()
         self.configure({"shadow": None if self.harm else shadow})
 
@@ -141,14 +146,29 @@ class Stream:
         return copy.deepcopy(self.state_dict())
 
     def set_labels(self, classes: Mapping[str, int | None]) -> None:
-        self.bank.set_labels(classes)
+        self.labelling.set_labels(classes)
         if not self.bank:
             return
-        audit = Audit(self.bank)
+        audit = Audit(self.bank, self.labelling.log.late_table)
         self.measured_accuracy = audit.measure(self._config.class_names)
         costs = self.class_settings.list_costs(self.bank.logits)
         if not self.harm and (harm := audit.find_harm(self._judged_since, costs)):
             self.harm, self.overrides = harm, self.overrides | {"shadow": True}
+
+    def erase(self, key: str) -> None:
+        """Of the image with this id or name, only its part in means and weights stays."""
+        (entry,) = self.labelling.identify([key])
+        self.bank.remove(entry.id)
+        self.labelling.log.erase(entry.id)
+        self.thumbnails.jpegs.pop(entry.id, None)
+        self.snapshot = self.snapshot and self.snapshot.without(entry.id)
+        self.methods = {}
+        if self.learning:
+            self.learning.drop_gathered()
+        if not self.bank:
+            self.monitor = Monitor(self.bank, self._config.class_names, self.monitor.classes)
+            self.monitor.looked_at = self.images
+        self._measure_accuracy()
 
     def draw_audit(self, count: int) -> list[int]:
         """Rows whose labels would measure the gain."""
@@ -176,6 +196,7 @@ class Stream:
         parts = {key.part: method.save() for key, method in self.methods.items()}
         parts |= {f"unused-learner/{name}": each for name, each in self._unused_learners.items()}
         parts |= self.snapshot.state_dict() if self.snapshot else {}
+        parts |= self.labelling.log.state_dict()
         if self.bank:
             parts["monitor"] = self.monitor.state_dict()
         if self.renormalisation and self.bank:
@@ -203,6 +224,7 @@ class Stream:
             {name: stored[name] for name in [*head["chosen"], "shadow"] if stored[name] is not None}
         )
         self.bank.load_state_dict(head, {n: t for n, t in tensors.items() if n != "advantages"})
+        self.labelling.log.load_state_dict(parts)
         self.images, self.changed = head["images"], head["changed"]
         self.harm, self._judged_since = head.get("harm"), head.get("judged_since", 0)
         self.copy_of, count = head.get("copy_of"), self.class_settings.count
@@ -234,7 +256,7 @@ class Stream:
         held += self.learning.count_bytes() if self.learning else 0
         held += sum(t.nbytes for _, each in self._unused_learners.values() for t in each.values())
         held += self.renormalisation.count_bytes() if self.renormalisation else 0
-        held += self.monitor.count_bytes() + self.thumbnails.size
+        held += self.monitor.count_bytes() + self.thumbnails.size + self.labelling.log.count_bytes()
         return held + _BYTES_A_STREAM
 
     def describe(self) -> StreamInfo:
@@ -245,7 +267,7 @@ class Stream:
             name=self.name,
             bank_size=len(snapshot.bank if snapshot else self.bank),
             bank_capacity=self.bank.capacity,
-            labels=self.bank.label_count + self.bank.unknown_count,
+            labels=self.labelling.count,
             images=self.images,
             changed=self.changed,
             **vars(self.settings),
@@ -344,7 +366,7 @@ class Stream:
     def _consult(self, batch: Encoded) -> _Reading:
         """Answers from a copy of the bank."""
         snapshot = self.snapshot or self._take_snapshot()
-        key = self._method_in_use if snapshot.bank else _MethodKey("source", False)
+        key = self._method_in_use if snapshot.bank.has_evidence else _MethodKey("source", False)
         bank, rows = snapshot.bank.copy_with(batch)
         if key.learned and self.learning:
             bank.note_learned(rows, *self.learning.learner.infer(torch.stack(list(batch.crops))))
@@ -371,13 +393,16 @@ class Stream:
         classes = answers.classes
         bank.note_adapted(rows, classes, reading.probabilities.gather(1, classes[:, None])[:, 0])
         bank.unfamiliar[rows], bank.trust[rows] = answers.unfamiliar, reading.method.trust
+        self.labelling.note_answers(rows, batch.names)
         self.monitor.update(self.images + so_far)
         if self.monitor.looked_at != looked_at:
             self._measure_accuracy()
 
     def _measure_accuracy(self) -> None:
-        names = self._config.class_names
-        self.measured_accuracy = Audit(self.bank).measure(names) if self.bank.label_count else None
+        self.measured_accuracy = None
+        if self.bank and self.labelling.count:
+            audit = Audit(self.bank, self.labelling.log.late_table)
+            self.measured_accuracy = audit.measure(self._config.class_names)
 
     def _check_unchanged(self, settings: StreamSettings, known: ClassSettings) -> None:
         old, new = vars(self.settings) | vars(self.class_settings), vars(settings) | vars(known)
@@ -407,6 +432,7 @@ class Stream:
     def _name_labels(self) -> dict[int, str]:
         """The name of each class that has been given as feedback, or in a setting."""
         names, given = self._config.class_names, self.class_settings.list_named()
+        given.update(at for at in self.labelling.log.late_table[:, 3].unique().tolist() if at >= 0)
         for bank in self._list_labelled_banks():
             given.update(bank.label[bank.is_labelled].unique().tolist())
         return {index: names[index] for index in sorted(given)} if names else {}
@@ -416,6 +442,7 @@ class Stream:
         if named := self._name_labels():
             moves = Labels(self._config.class_names).follow(former, named)
             self.class_settings = self.class_settings.renumber(moves)
+            self.labelling.renumber_late(moves)
             for bank in self._list_labelled_banks():
                 moved = [moves.get(index, index) for index in bank.label.tolist()]
                 bank.replace_labels(bank.label.new_tensor(moved))

@@ -5,8 +5,10 @@ import json
 import re
 import shlex
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Collection
+from contextlib import closing
 from functools import partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -126,20 +128,115 @@ def read_environment() -> Settings:
     return Settings(**serve.make_context("serve", []).params)
 
 
+_url = click.option("--url", envvar="ACCLIMATE_URL", help="A running server.", default=options.URL)
+_fps = click.option(
+    "--fps", type=_RATE, help="Frames to take from each second of a video.  [default: all]"
+)
+
+
 @acclimate.command()
-@click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("--url", envvar="ACCLIMATE_URL", help="A running server.", default=options.URL)
+@click.argument("sources", nargs=-1, required=True)
+@_url
 @_api_key
 @click.option("--stream", default=options.STREAM)
 @click.option("--top-k", type=_COUNT, default=options.TOP_K, help="Classes to list with --json.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
-def predict(files: tuple[Path, ...], url: str, api_key: str | None, **given: Any) -> None:
-    """Post image files, or folders of them, to a server, and print its answers."""
+@click.option(
+    "--out",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Append JSON lines to this file, and skip the files that it already has.",
+)
+@click.option(
+    "--order",
+    type=click.Choice(["shuffled", "listed"]),
+    default="shuffled",
+    help="In which the files are posted.",
+)
+@_fps
+def predict(url: str, api_key: str | None, **given: Any) -> None:
+    """Post images to a server, and print its answers.
+
+    A source is a file, a folder, a CSV of paths, a video or an RTSP address.
+    """
     from acclimate import Client
-    from acclimate_service.cli.predict import print_predictions
+    from acclimate_service.cli.predict import Plan, print_predictions
 
     with Client(url, api_key=api_key) as client:
-        sys.exit(0 if print_predictions(client, files, **given) else 1)
+        sys.exit(0 if print_predictions(client, Plan(**given)) else 1)
+
+
+@acclimate.command()
+@_url
+@_api_key
+@click.option("--stream", default=options.STREAM)
+@click.option("--out", type=_OUTPUT, default="-", help="A CSV file.")
+def labels(url: str, api_key: str | None, stream: str, out: Path) -> None:
+    """Export the labels that a stream has been given, as CSV."""
+    from acclimate import Client
+    from acclimate_service.cli.tables import write_table
+
+    with Client(url, api_key=api_key) as client:
+        write_table(["name", "id", "label"], map(vars, client.labels(stream)), out)
+
+
+@acclimate.group()
+def state() -> None:
+    """Work on stored streams."""
+
+
+@state.command()
+@click.argument("old", metavar="FROM")
+@click.argument("new", metavar="TO")
+@_options(ModelOptions, skip=("reference", "check_reference"), from_environment=False)
+@click.option(
+    "--rename",
+    "renames",
+    multiple=True,
+    metavar="OLD=NEW",
+    help="A class's name in the new model. NEW may be unknown.",
+)
+@click.pass_context
+def copy(context: click.Context, /, old: str, new: str, renames: list[str], **given: Any) -> None:
+    """Back up, restore or move a store. Each is a folder, or redis://...
+
+    With --model, carry its labels and settings over to that model. FROM is never changed.
+    """
+    from acclimate.streams import StreamFactory
+    from acclimate_service.storage.copying import Migration, copy_store, open_existing
+    from acclimate_service.storage.opening import open_store
+
+    typed = _keep_typed(context, given)
+    if (typed or renames) and "model" not in typed:
+        raise SettingError("These options describe a new model: give --model too.")
+    if wrong := [each for each in renames if "=" not in each]:
+        raise SettingError(f"Write --rename as OLD=NEW, not {wrong[0]!r}.")
+    with closing(open_existing(old)) as source:
+        migration = None
+        if typed:
+            factory = StreamFactory(Options.pick(typed | {"device": "cpu", "precision": "fp32"}))
+            migration = Migration(factory, dict(each.split("=", 1) for each in renames))
+        with closing(open_store(new)) as target:
+            counts = list(copy_store(source, target, migration))
+            click.echo(f"Copied {len(counts):,} streams with {sum(counts):,} labels to {target}.")
+
+
+@acclimate.command()
+@click.argument("folder", type=click.Path(path_type=Path))
+@_options(ModelOptions, from_environment=False)
+@click.option("--packages/--no-packages", default=True, help="Also gather Python's, about 3 GB.")
+@click.pass_context
+def bundle(context: click.Context, /, folder: Path, packages: bool, **given: Any) -> None:
+    """Gather all that a machine with no network needs to serve this model."""
+    from acclimate_service.cli.bundle import write_bundle
+
+    write_bundle(folder, _keep_typed(context, given), packages=packages)
+    script = shlex.quote(str(folder / "acclimate"))
+    click.echo(f"Copy {folder} to the other machine, and there run:\n\n  {script} serve")
+
+
+def _keep_typed(context: click.Context, given: dict[str, Any]) -> dict[str, Any]:
+    typed = ParameterSource.COMMANDLINE
+    return {n: each for n, each in given.items() if context.get_parameter_source(n) == typed}
 
 
 @acclimate.command()
@@ -173,19 +270,14 @@ def adapt(folder: Path, out: Path, **given: Any) -> None:
 
 
 @acclimate.command()
-@click.argument(
-    "folders",
-    nargs=-1,
-    required=True,
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-)
+@click.argument("sources", nargs=-1, required=True)
 @click.option(
     "--url",
     envvar="ACCLIMATE_URL",
     help="A running server. Without it, the models run in this process.",
 )
 @_api_key
-@_options(Options, skip=("shadow", "thumbnails"))
+@_options(Options, skip=("shadow", "thumbnails", "prediction_log", "answers_kept"))
 @click.option("--order", type=click.Choice(["iid", "sorted", "rsut"]), default="iid")
 @click.option(
     "--corrupt",
@@ -199,7 +291,7 @@ def adapt(folder: Path, out: Path, **given: Any) -> None:
 @click.option("--unlabelled", is_flag=True, help="Do not read subfolders as classes.")
 @click.option(
     "--unknown",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="PATH",
     help="Images of none of the model's classes, to mix into each domain.",
 )
 @click.option("--orders", type=_COUNT, help="Orders to judge by.  [default: up to 5; 1 with --url]")
@@ -207,6 +299,7 @@ def adapt(folder: Path, out: Path, **given: Any) -> None:
 @_number_by_class("--prior", "priors", "A class's expected share.")
 @_number_by_class("--cost", "costs", "What it costs to miss a class; by default 1.")
 @click.option("--limit", type=_COUNT, help="Images a domain, drawn at random.")
+@_fps
 @click.option("--seed", type=click.IntRange(min=0), default=0)
 @click.option("--batch-size", type=click.IntRange(1, MAX_IMAGES), default=32)
 @click.option("--streams", type=_COUNT, default=1, help="Requests take turns among this many.")
@@ -240,10 +333,10 @@ def adapt(folder: Path, out: Path, **given: Any) -> None:
 @click.option("--fail-on-harm", is_flag=True, help="Exit with 3 if the verdict is harm.")
 @click.pass_context
 def replay(context: click.Context, /, url: str | None, api_key: str | None, **given: Any) -> None:
-    """Stream folders of images at a model, and report its accuracy and speed.
+    """Stream images at a model, and report its accuracy and speed.
 
-    Each folder is one domain, and they play in the order given. Subfolders are classes,
-    named by label, WordNet id or index.
+    Each source is one domain, and they play in the order given. It is a folder whose subfolders
+    are classes, a CSV of paths and labels, a video or an RTSP address.
     """
     from acclimate_service.cli.replay.command import Outputs, replay
     from acclimate_service.cli.replay.feedback import Feedback
@@ -256,15 +349,16 @@ def replay(context: click.Context, /, url: str | None, api_key: str | None, **gi
     # Each order is more load on a server that may be live.
     given["orders"] = given["orders"] or (1 if url else None)
     pick = partial(_take, given=given)
-    run = partial(replay, pick(Scenario), pick(Load), pick(Feedback), pick(Outputs))
+    scratch = Path(context.with_resource(tempfile.TemporaryDirectory()))
+    run = partial(replay, pick(Scenario), pick(Load), pick(Feedback), pick(Outputs), scratch)
     if not url:
         run(partial(_load_local_target, given, own), given["reference"])
         return
-    typed = [n for n in given if context.get_parameter_source(n) == ParameterSource.COMMANDLINE]
+    typed = _keep_typed(context, given)
     if fixed := [name for name in typed if name not in StreamSettings.__dataclass_fields__]:
         flag = "--" + fixed[0].replace("_", "-")
         raise SettingError(f"The server at --url has its own {flag}: leave one of the two out.")
-    settings = {name: given[name] for name in typed} | own
+    settings = typed | own
     run(partial(RemoteTarget, url, api_key=api_key, retry_seconds=retry_seconds, settings=settings))
 
 

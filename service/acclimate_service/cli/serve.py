@@ -10,6 +10,7 @@ import click
 import uvicorn
 
 from acclimate import SettingError
+from acclimate.options import EXTERNAL, hide_password
 from acclimate_service.cli.banner import describe_model
 from acclimate_service.http.access import Access, is_loopback
 from acclimate_service.http.connections import Connection
@@ -26,7 +27,7 @@ def serve(settings: Settings) -> None:
         address, port = listener.getsockname()[:2]
         access = Access.decide(settings, loopback_only=is_loopback(address))
         log_as_json(settings.log_level)
-        click.echo(f"Loading {settings.model} ...")
+        click.echo(f"Loading {hide_password(str(settings.model))} ...")
         from acclimate_service.app import assemble
 
         with assemble(settings, access) as service:
@@ -58,13 +59,18 @@ def _write_banner(service: Service, settings: Settings, url: str, *, has_keys: b
     mode = "In shadow mode: the model's own answers are returned.\n" if shadow else ""
     if settings.shadow and not shadow:
         mode = "Live despite --shadow: it was switched with PUT /settings.\n"
+    if service.pool and not settings.state:
+        from acclimate_service.storage.copying import describe_labels_left_behind
+
+        mode = describe_labels_left_behind(service.pool.store, manager.factory) + mode
+    scores = " -F 'logits=[2.1, -0.3, ...]'" if info.model == EXTERNAL else ""
     key = ' -H "Authorization: Bearer $ACCLIMATE_API_KEY"' if has_keys else ""
     return (
         f"Serving {len(info.labels)} classes with {info.method} "
         f"and learner {info.learner}, on {info.device}:\n{describe_model(info)}"
         f"Streams are kept in {store}.\n{mode}"
         f"Ready at {url} (API docs at {url}/docs). Open it, or try:\n\n"
-        f"  curl{key} -F images=@photo.jpg {url}/predict\n"
+        f"  curl{key} -F images=@photo.jpg{scores} {url}/predict\n"
     )
 
 

@@ -31,10 +31,13 @@ def check_nesting(json_text: bytes) -> None:
         )
 
 
-def check_json_size(body: bytes | bytearray) -> None:
-    """Before parsing, which is costly for such bodies. Base64 has no commas."""
+def check_json_size(body: bytes | bytearray, scores: int = 0) -> None:
+    """Before parsing, which is costly for such bodies. Base64 has no commas.
+
+    `scores` is how many an image may come with.
+    """
     check_nesting(bytes(body[: 2**16]))
-    if body.count(b",") > settings.MAX_PARTS:
+    if body.count(b",") > settings.MAX_PARTS + settings.MAX_IMAGES * scores:
         raise TooLargeError(
             f"The JSON has more items than the limit of {settings.MAX_IMAGES} images: "
             "send encoded files as BYTES or base64, not pixels as numbers."

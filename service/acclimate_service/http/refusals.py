@@ -19,14 +19,17 @@ from acclimate_service.settings import RETRY_AFTER_SECONDS
 _STATUSES: dict[type[errors.AcclimateError], int] = {
     BadRequestError: 400,
     errors.UnknownStreamError: 404,
+    errors.UnknownImageError: 404,
     errors.TooManyStreamsError: 409,
     TooLargeError: 413,
     errors.FeedbackError: 422,
     errors.ImageError: 422,
     errors.LabelError: 422,
+    errors.ScoresError: 422,
     errors.SettingError: 422,
     OverloadedError: 429,
     errors.ModelError: 500,
+    errors.ModelServerError: 502,
     errors.StateError: 503,
 }
 # For refusals that come from no error of ours.

@@ -1,7 +1,7 @@
 """The shapes of requests and replies, as the OpenAPI docs show them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -11,10 +11,11 @@ from pydantic import (
     StrictInt,
     create_model,
     field_validator,
+    model_validator,
 )
 
 from acclimate import Prediction, StreamInfo, options
-from acclimate.types import MapPoint, Moment, StoredImage
+from acclimate.types import MapPoint, Moment, StoredImage, TrueLabel
 
 _PROBLEMS_SHOWN = 3
 
@@ -56,24 +57,39 @@ class Suggestions(BaseModel):
     images: list[StoredImage] = Field(description="The same, with the classes they were given.")
 
 
-class TrueLabel(Strict):
-    id: str
+class GivenLabel(Strict):
+    id: str | None = None
+    name: str | StrictInt | None = Field(None, description="In the place of the id.")
     label: Annotated[str, Field(max_length=1024)] | StrictInt | None = Field(
         description="A class's name, WordNet id or index, or `unknown` for an image of no class. "
         "null withdraws the image's label."
     )
 
+    @property
+    def key(self) -> str:
+        return self.id or str(self.name)
+
+    @model_validator(mode="after")
+    def _check_identified(self) -> Self:
+        if not self.id and self.name is None:
+            raise ValueError("give the image's id or name")
+        return self
+
+
+class LabelList(BaseModel):
+    labels: list[TrueLabel]
+
 
 class Feedback(Strict):
-    labels: list[TrueLabel]
+    labels: list[GivenLabel]
 
     @field_validator("labels")
     @classmethod
-    def _check_one_label_each(cls, labels: list[TrueLabel]) -> list[TrueLabel]:
+    def _check_one_label_each(cls, labels: list[GivenLabel]) -> list[GivenLabel]:
         seen: dict[str, object] = {}
         for each in labels:
-            if seen.setdefault(each.id, each.label) != each.label:
-                raise ValueError(f"the id {each.id[:64]!r} has two different labels")
+            if seen.setdefault(each.key, each.label) != each.label:
+                raise ValueError(f"the image {each.key[:64]!r} has two different labels")
         return labels
 
 

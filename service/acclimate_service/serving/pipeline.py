@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from acclimate.options import MAX_PIXELS, NO_LEARNER
 from acclimate.streams import (
     Encoded,
     ImageInput,
+    Metadata,
     PreparedImage,
     StreamManager,
     check_prepared,
@@ -28,6 +30,8 @@ from acclimate_service.telemetry.metrics import Metrics
 Images = Sequence[ImageInput | ImageError]
 # No stream has an empty name.
 _SLOW_READS = StreamKey("", "")
+_NO_METADATA = Metadata()
+_CALLS_AT_ONCE = 32
 
 
 class Pipeline:
@@ -44,6 +48,7 @@ class Pipeline:
         )
         self._batcher = Batcher(manager, self.metrics)
         self._workers = Workers()
+        self._callers = ThreadPoolExecutor(_CALLS_AT_ONCE, "model-server")
         self.take_place = self._workers.queue
 
     async def predict(
@@ -54,6 +59,7 @@ class Pipeline:
         top_k: int,
         explain: bool = False,
         learn: bool = True,
+        metadata: Metadata = _NO_METADATA,
         place: Awaitable[object] | None = None,
     ) -> list[Prediction]:
         """An item may be the error that reading it raised, to be reported with the others.
@@ -63,7 +69,7 @@ class Pipeline:
         pool, run = self.manager.pool, partial(self._workers.run, key)
         with self.admission.admit(key, len(images)), queued as earlier_changes:
             async with self.health.watch():
-                batch = await self.encode(images, exact=self.manager.is_shadow(key))
+                batch = await self.encode(images, metadata, exact=self.manager.is_shadow(key))
                 await earlier_changes
                 if key not in pool.streams:
                     # Only the stream itself can say whether the batch completes a step.
@@ -73,10 +79,15 @@ class Pipeline:
                 )
                 return await run(partial(self._choose_worker, key, len(batch)), answer)
 
-    async def encode(self, images: Images, *, exact: bool) -> Encoded:
+    async def encode(self, images: Images, metadata: Metadata, *, exact: bool) -> Encoded:
         with self.metrics.stage_seconds.labels("decode").time():
             prepared = await self._prepare(images, exact=exact)
-        return await asyncio.wrap_future(self._batcher.encode(prepared))
+        attach = partial(self.manager.encoder.attach, prepared, metadata)
+        if self.manager.encoder.source.origin in ("remote", "external"):
+            attached = await asyncio.wrap_future(self._callers.submit(attach))
+        else:
+            attached = attach()
+        return await asyncio.wrap_future(self._batcher.encode(attached))
 
     async def change[T](self, call: Callable[..., T], key: StreamKey, *arguments: Any) -> T:
         """Calls a method of the manager, after the stream's earlier batches and changes."""
@@ -94,6 +105,7 @@ class Pipeline:
         return await self._workers.run(_SLOW_READS, lambda: "slow", partial(call, key))
 
     def close(self) -> None:
+        self._callers.shutdown()
         self._batcher.close()
         self._workers.close()
 

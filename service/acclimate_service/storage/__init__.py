@@ -61,6 +61,10 @@ class Store(ABC):
     def claim(self, identity: str) -> str:
         """Stores the identity of the models unless there is one, and returns the stored one."""
 
+    @abstractmethod
+    def read_claims(self) -> tuple[str | None, str | None]:
+        """The identity and the class names, where they have been claimed."""
+
     def claim_class_names(self, names: str) -> str:
         """As `claim`, for the names that the classes had when the store first learned them."""
         return names
@@ -96,6 +100,13 @@ class Store(ABC):
         self.write(key, holder, Write({}, None))
         with contextlib.suppress(StateError):
             self.release(key, holder)
+
+    @abstractmethod
+    def scrub(self) -> None:
+        """Clears what its files still hold of parts that were replaced or removed."""
+
+    @abstractmethod
+    def list_owners(self) -> list[str]: ...
 
     @abstractmethod
     def list_names(self, owner: str) -> list[str]: ...

@@ -78,5 +78,6 @@ class StoreHealth:
         if stored["weights"] != served["weights"]:
             raise StateError(
                 f"The state in {self._store} is from other weights or preprocessing "
-                f"({' with '.join(stored['models'])}): serve those, or give another --state."
+                f"({' with '.join(stored['models'])}): serve those, or give another --state. "
+                "`acclimate state copy OLD NEW --model ...` carries its labels over to a new model."
             )

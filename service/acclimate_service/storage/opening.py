@@ -25,16 +25,26 @@ def open_store(address: str) -> Store:
     return store
 
 
+def write_identity(factory: StreamFactory) -> str:
+    names = [Path(model.name).name for model in factory.encoder.models]
+    weights = [model.fingerprint for model in factory.encoder.models]
+    return json.dumps({"format": FORMAT, "models": names, "weights": weights})
+
+
+def find_default_folder(factory: StreamFactory) -> Path:
+    """One for each set of weights, so that trying another model just works."""
+    name = "-".join(model.fingerprint[:12] for model in factory.encoder.models)
+    return platformdirs.user_state_path("acclimate") / name
+
+
 @contextlib.contextmanager
 def open_pool(
     factory: StreamFactory, settings: Settings, owners: Collection[str] = ("",)
 ) -> Iterator[DurablePool]:
-    names = [Path(model.name).name for model in factory.encoder.models]
-    weights = [model.fingerprint for model in factory.encoder.models]
-    # A folder for each set of weights, so that trying another model just works.
-    default = platformdirs.user_state_path("acclimate") / "-".join(each[:12] for each in weights)
-    with contextlib.closing(open_store(settings.state or str(default))) as store:
-        identity = json.dumps({"format": FORMAT, "models": names, "weights": weights})
+    with contextlib.closing(
+        open_store(settings.state or str(find_default_folder(factory)))
+    ) as store:
+        identity = write_identity(factory)
         pool = DurablePool(factory, owners, settings, store, StoreHealth(store, identity))
         try:
             pool.health.check(pool.synchronise)

@@ -79,6 +79,16 @@ class DurablePool(StreamPool):
                 raise StateError(str(problem))
             yield stream
 
+    @contextlib.contextmanager
+    def inspect(self, key: StreamKey) -> Iterator[Stream]:
+        with self.read(key) as stream:
+            if (stored := self.stored[key]).problem and stored.version is None:
+                raise StateError(str(stored.problem))
+            yield stream
+
+    def scrub(self) -> None:
+        self.store.scrub()
+
     def preload(self, key: StreamKey) -> None:
         with contextlib.suppress(UnknownStreamError, StateError), self.read(key):
             pass

@@ -154,6 +154,11 @@ class RedisStore(Store):
     def claim_class_names(self, names: str) -> str:
         return self._claim(_CLASS_NAMES, names)
 
+    def read_claims(self) -> tuple[str | None, str | None]:
+        with self._translate_errors():
+            identity, names = self._redis.mget(_IDENTITY, _CLASS_NAMES)
+        return identity and identity.decode(), names and names.decode()
+
     def ping(self) -> str:
         with self._translate_errors():
             info = self._redis.info()
@@ -204,6 +209,25 @@ class RedisStore(Store):
         if version in _REFUSALS:
             raise _REFUSALS[version]
         return version
+
+    def scrub(self) -> None:
+        """Redis writes its files anew in the background. Hosted ones often refuse this."""
+        with self._translate_errors():
+            kinds = self._redis.info("persistence")
+            commands = [["BGREWRITEAOF"]] * bool(kinds.get("aof_enabled"))
+            commands += [["BGSAVE", "SCHEDULE"]] * bool(kinds.get("rdb_saves"))
+            for command in commands:
+                try:
+                    self._redis.execute_command(*command)
+                except redis.ResponseError as error:
+                    logger.warning(
+                        "Redis's files hold erased data until their next rewrite: %s", error
+                    )
+
+    def list_owners(self) -> list[str]:
+        with self._translate_errors():
+            keys = {key.decode() for key in self._redis.scan_iter(_summaries("*"), count=10_000)}
+        return [key.removeprefix(_summaries("")) for key in keys]
 
     def list_names(self, owner: str) -> list[str]:
         with self._translate_errors():

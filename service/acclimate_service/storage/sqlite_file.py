@@ -14,6 +14,7 @@ from acclimate.errors import StateError, first_line
 from acclimate_service.storage import LEASE_SECONDS, DiskFullError
 
 logger = logging.getLogger(__name__)
+FILE_NAME = "streams.sqlite"
 _PAGE_BYTES, _MOST_RESERVED = 16_384, 8 << 20
 _SECONDS_BETWEEN_REPAIRS = 60
 _SCHEMA = f"""
@@ -22,7 +23,7 @@ PRAGMA auto_vacuum = INCREMENTAL;
 PRAGMA journal_mode = WAL;
 PRAGMA journal_size_limit = 67108864;
 PRAGMA synchronous = FULL;
-PRAGMA secure_delete = FAST;
+PRAGMA secure_delete = ON;
 CREATE TABLE IF NOT EXISTS identity (value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS class_names (value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS shadows (owner TEXT PRIMARY KEY, shadow INTEGER NOT NULL);
@@ -40,7 +41,7 @@ class SqliteFile:
     """Even a deletion needs room for its log. A file beside the database holds that room."""
 
     def __init__(self, folder: Path) -> None:
-        self.path, self._reserve = folder / "streams.sqlite", folder / "reserve"
+        self.path, self._reserve = folder / FILE_NAME, folder / "reserve"
         self.repairs, self._repaired_at = 0, -float("inf")
         self._database: sqlite3.Connection | None = None
         self._lock = threading.RLock()
@@ -77,6 +78,25 @@ class SqliteFile:
         with self.spending_reserve():
             self._open().executescript(f"PRAGMA incremental_vacuum({self.pages_per_step})")
             return bool(self._open().execute("PRAGMA freelist_count").fetchone()[0])
+
+    def empty_log(self) -> None:
+        with self._lock, self._translate_errors():
+            if self._open().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                raise StateError(
+                    f"Another program is reading {self.path}, so its log still holds erased data "
+                    "until the next erasure or stop."
+                )
+
+    @contextlib.contextmanager
+    def without_wiping(self) -> Iterator[None]:
+        """To wipe freed pages takes room in the log, and `shrink` removes them anyway."""
+        with self._lock, self._translate_errors():
+            (database := self._open()).execute("PRAGMA secure_delete = FAST")
+            try:
+                yield
+            finally:
+                if database is self._database:
+                    database.execute("PRAGMA secure_delete = ON")
 
     @contextlib.contextmanager
     def spending_reserve(self) -> Iterator[None]:

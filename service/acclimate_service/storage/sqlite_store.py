@@ -42,6 +42,10 @@ class SqliteStore(Store):
     def claim_class_names(self, names: str) -> str:
         return self._claim("class_names", names)
 
+    def read_claims(self) -> tuple[str | None, str | None]:
+        query = "SELECT (SELECT value FROM identity), (SELECT value FROM class_names)"
+        return tuple(self._select(query)[0])
+
     def ping(self) -> str:
         return f"{self._select('SELECT value FROM identity')} {self._file.repairs}"
 
@@ -80,11 +84,17 @@ class SqliteStore(Store):
         )
         with contextlib.suppress(StateError):
             while True:
-                with self._file.spending_reserve():
+                with self._file.spending_reserve(), self._file.without_wiping():
                     if not self._change((query, *key)):
                         break
             while self._file.shrink():
                 pass
+
+    def scrub(self) -> None:
+        self._file.empty_log()
+
+    def list_owners(self) -> list[str]:
+        return [owner for (owner,) in self._select("SELECT DISTINCT owner FROM streams")]
 
     def list_names(self, owner: str) -> list[str]:
         query = "SELECT name FROM streams WHERE owner = ? AND summary IS NOT NULL"

@@ -106,7 +106,7 @@ class StoredStream:
             if self.problem:
                 raise StateError(str(self.problem))
             # With labels at stake, the write also checks that the store still has the stream.
-            self._is_dirty |= not final or self.stream.bank.label_count > 0
+            self._is_dirty |= not final or self.stream.labelling.count > 0
             self.stage(final=final)
             try:
                 self.flush()

@@ -130,9 +130,10 @@ def _propose_probes(
         is_balanced=len(probe.classes) == bank.logits.shape[1],
         offset=(scale * frozen + probed).mean(0),
     )
+    own_margin = probe.source_margin or measure_margin(frozen)
     statistics = {
         "margin_gain": margin_gain,
-        "margin_left": math.log(measure_margin(centred) / probe.source_margin),
+        "margin_left": math.log(measure_margin(centred) / own_margin),
         "mix_distance": math.log(probe.measure_shift(features)[0] + 1e-3),
         "separation": measures.measure_separation(centred_probe),
         "agreement": measures.measure_agreement(centred, features),

@@ -12,7 +12,7 @@ import click
 from tqdm import tqdm
 
 from acclimate import AcclimateError, Decoding, Folder, Labels, ModelInfo, SettingError
-from acclimate.options import NO_LEARNER
+from acclimate.options import EXTERNAL, NO_LEARNER
 from acclimate_service.cli.banner import describe_model
 from acclimate_service.cli.replay.feedback import Feedback, Labeller
 from acclimate_service.cli.replay.load import Load, Record, Sender
@@ -52,10 +52,11 @@ def replay(
     load: Load,
     feedback: Feedback,
     outputs: Outputs,
+    scratch: Path,
     connect: Callable[[], Target],
     reference: str | None = None,
 ) -> None:
-    folders = scenario.scan()
+    folders = scenario.scan(scratch)
     if reference is not None:
         _check_apart(reference, folders)
     needs_labels = {"--feedback": feedback.feedback_share, "--fail-on-harm": outputs.fail_on_harm}
@@ -98,9 +99,9 @@ def _write(report: Report, record: Record, model: ModelInfo, outputs: Outputs) -
 def _check_apart(reference: str, folders: Sequence[Folder]) -> None:
     from acclimate.streams import find_reference
 
-    known = set(map(os.path.realpath, find_reference(reference).paths))
+    known = {str(path.resolve()) for path in find_reference(reference).paths}
     scored = (path for folder in folders if folder.class_names for path in folder.paths)
-    if shared := [path for path in scored if os.path.realpath(path) in known]:
+    if shared := [path for path in scored if str(path.resolve()) in known]:
         raise SettingError(
             f"The reference holds {len(shared)} of the images to be scored, such as {shared[0]}, "
             "so it would give their labels away: give --reference other images."
@@ -114,6 +115,8 @@ async def _send(
         model = await target.describe_model()
         click.echo(describe_model(model), err=True)
         labels = Labels(model.labels, model.aliases)
+        if model.model == EXTERNAL:
+            folders = [scenario.add_scores(each, labels) for each in folders]
         items = scenario.plan(folders, labels, Decoding(model.bit_depth, model.bands))
         orders, records = load.orders or _choose_orders(items, load, model), list[Record]()
         with tqdm(total=orders * len(items), unit="image", leave=False) as bar:

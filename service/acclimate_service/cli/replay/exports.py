@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import csv
 import io
 from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
@@ -20,18 +19,14 @@ from acclimate_service.cli.replay.plan import Item
 from acclimate_service.cli.replay.plot import draw_calibration, draw_replay
 from acclimate_service.cli.replay.report import Report
 from acclimate_service.cli.replay.target import Answer
+from acclimate_service.cli.tables import write_table
 
 _PICTURES_SHOWN, _PICTURE_SIDE = 18, 128
-_FORMULA_STARTS = tuple("=+-@\t\r")
 
 
 def write_csv(answered: Answered, names: Sequence[str], path: Path) -> None:
     rows = [_describe(item, answer, names) for item, answer in answered]
-    # The BOM tells Excel that this is UTF-8.
-    with path.open("w", newline="", encoding="utf-8-sig", errors="replace") as file:
-        writer = csv.DictWriter(file, rows[0])
-        writer.writeheader()
-        writer.writerows({name: _keep_text(cell) for name, cell in row.items()} for row in rows)
+    write_table(list(rows[0]), rows, path)
 
 
 def write_html(report: Report, answered: Answered, model: ModelInfo, path: Path) -> None:
@@ -81,11 +76,6 @@ def _describe(item: Item, answer: Answer, names: Sequence[str]) -> dict[str, Any
         "adapted_confidence": round(answer.adapted_confidence, 4),
         "unfamiliar": answer.unfamiliar,
     }
-
-
-def _keep_text(cell: object) -> object:
-    """A spreadsheet would run such a cell as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
 
 
 def _picture(answered: Answered, names: Sequence[str]) -> Iterator[dict[str, Any]]:

@@ -148,7 +148,8 @@ class Sender:
         while batch:
             positions = list(batch)
             try:
-                answers = await self._target.predict(list(batch.values()), stream)
+                logits = [self._items[at].logits for at in positions if self._items[at].logits]
+                answers = await self._target.predict(list(batch.values()), stream, logits or None)
             except BadImagesError as error:
                 for at, reason in error.reasons.items():
                     self._skip(positions[at], reason)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from acclimate import ModelInfo, StreamInfo
-from acclimate.streams import Encoded, StreamFactory, StreamManager, StreamPool
+from acclimate.streams import Encoded, Metadata, StreamFactory, StreamManager, StreamPool
 from acclimate.types import StreamKey
 from acclimate_service.cli.replay.target import Answer
 from acclimate_service.serving.pipeline import Images, Pipeline
@@ -24,13 +24,13 @@ class _CachingPipeline(Pipeline):
         self._cache: dict[bytes, Encoded] = {}
         self._bytes = 0
 
-    async def encode(self, images: Images, *, exact: bool) -> Encoded:
+    async def encode(self, images: Images, metadata: Metadata, *, exact: bool) -> Encoded:
         if not self.is_filling:
-            return await super().encode(images, exact=exact)
+            return await super().encode(images, metadata, exact=exact)
         keys = [hashlib.sha256(each).digest() for each in images if isinstance(each, bytes)]
         if self.is_reading and not exact and all(key in self._cache for key in keys):
             return Encoded.join([self._cache[key] for key in keys])
-        batch = await super().encode(images, exact=exact)
+        batch = await super().encode(images, metadata, exact=exact)
         tensors = batch.logits, batch.source_features, batch.generic_features, *batch.crops
         self._bytes += sum(each.nbytes for each in tensors)
         if self._bytes <= _MOST_CACHED_BYTES:
@@ -59,8 +59,12 @@ class LocalTarget:
     async def describe(self, stream: str) -> StreamInfo:
         return self._manager.describe(StreamKey("", stream))
 
-    async def predict(self, images: Sequence[bytes], stream: str) -> list[Answer]:
-        predictions = await self._pipeline.predict(images, StreamKey("", stream), top_k=1)
+    async def predict(
+        self, images: Sequence[bytes], stream: str, logits: Any = None
+    ) -> list[Answer]:
+        predictions = await self._pipeline.predict(
+            images, StreamKey("", stream), top_k=1, metadata=Metadata(logits=logits)
+        )
         return list(map(Answer.of, predictions))
 
     async def suggest(self, count: int, stream: str) -> list[str]:

@@ -1,23 +1,29 @@
 """Decides which images are sent, in what order, and how each is corrupted."""
 
+import contextlib
 import io
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby, product
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from itertools import groupby, islice, product
+from pathlib import Path, PurePath
+
+from PIL import Image
 
 from acclimate import (
     Decoding,
     Folder,
+    ImageError,
     Labels,
     SettingError,
     decode_image,
     encode_image,
-    scan_folder,
+    locate,
 )
-from acclimate.options import UNKNOWN
+from acclimate.listing import SCORES_WANTED, scan_images
+from acclimate.options import UNKNOWN, hide_password
+from acclimate_service.cli import videos
 from acclimate_service.cli.replay.corruptions import (
     LARGEST_SIDE,
     SEVERITY,
@@ -38,6 +44,8 @@ class Item:
     decoding: Decoding
     is_unknown: bool = False
     """Whether it is of none of the model's classes."""
+    logits: Sequence[float] | None = field(default=None, compare=False)
+    """An external model's."""
 
     def read(self) -> bytes:
         """The file as it is stored, or its corrupted pixels in a lossless format."""
@@ -52,7 +60,7 @@ class Item:
 
 @dataclass(frozen=True, kw_only=True)
 class Scenario:
-    folders: Sequence[Path]
+    sources: Sequence[str]
     order: str = "iid"
     corruptions: Sequence[str] = ()
     severity: int | None = None
@@ -60,20 +68,35 @@ class Scenario:
     unlabelled: bool = False
     limit: int | None = None
     seed: int = 0
-    unknown: Path | None = None
+    unknown: str | None = None
+    fps: float | None = None
 
-    def scan(self) -> list[Folder]:
-        """Finds the images, and makes every check that needs no model."""
+    def scan(self, scratch: Path) -> list[Folder]:
+        """Finds the images, and makes every check that needs no model. Frames go to `scratch`."""
         check_corruptions(self.corruptions)
         if (self.ramp or self.severity) and not self.corruptions:
             raise SettingError("--severity and --ramp need a corruption: add --corrupt noise.")
-        folders = [scan_folder(root, unlabelled=self.unlabelled) for root in self.folders]
+        folders = [
+            self._save_frames(source, scratch / str(at))
+            if videos.is_video(source)
+            else scan_images(locate(source), unlabelled=self.unlabelled)
+            for at, source in enumerate(self.sources)
+        ]
         for folder in folders:
             if self.order == "rsut" and folder.class_names is None:
                 raise SettingError(f"--order rsut needs class folders, and {folder.root} has none.")
         return (
             [self._add_unknown(each, self.unknown) for each in folders] if self.unknown else folders
         )
+
+    def add_scores(self, folder: Folder, labels: Labels) -> Folder:
+        """For an external model."""
+        if self.corruptions or self.unknown:
+            raise SettingError("An external model has no scores for --corrupt or --unknown.")
+        scored = scan_images(folder.root, unlabelled=self.unlabelled, scores_of=labels)
+        if not scored.logits:
+            raise SettingError(f"The model is external, so {SCORES_WANTED}.")
+        return scored
 
     def plan(self, folders: Sequence[Folder], labels: Labels, decoding: Decoding) -> list[Item]:
         rng = random.Random(self.seed)
@@ -87,7 +110,10 @@ class Scenario:
                 severity = (peak + 1) * step // len(positions) if self.ramp else peak
                 truth, seed = classes[at] if classes else None, rng.getrandbits(32)
                 item = Item(folder.paths[at], name, truth, corruption, severity, seed, decoding)
-                items.append(replace(item, is_unknown=bool(classes) and truth is None))
+                logits = folder.logits[at] if folder.logits else None
+                items.append(
+                    replace(item, is_unknown=bool(classes) and truth is None, logits=logits)
+                )
         return items
 
     def reorder(self, items: Sequence[Item], number: int) -> list[Item]:
@@ -103,11 +129,24 @@ class Scenario:
             reordered += [replace(domain[at], severity=item.severity) for at, item in pairs]
         return reordered
 
+    def _save_frames(self, source: str, scratch: Path) -> Folder:
+        name = hide_password(source)
+        if videos.is_live(source) and not self.limit:
+            raise SettingError(f"{name} never ends: give --limit, the number of frames to take.")
+        (folder := scratch / PurePath(name).name).mkdir(parents=True)
+        try:
+            with contextlib.closing(videos.read_frames(source, self.fps)) as frames:
+                for number, pixels in islice(frames, self.limit):
+                    Image.fromarray(pixels).save(folder / f"{number:08}.png", compress_level=1)
+        except ImageError as error:
+            raise ImageError(f"{name} {error}.") from None
+        return scan_images(folder)
+
     @staticmethod
-    def _add_unknown(folder: Folder, root: Path) -> Folder:
+    def _add_unknown(folder: Folder, root: str) -> Folder:
         if folder.class_names is None:
             raise SettingError(f"--unknown needs class folders beside it: {folder.root} has none.")
-        added = scan_folder(root, unlabelled=True)
+        added = scan_images(locate(root), unlabelled=True)
         return Folder(
             folder.root,
             [*folder.paths, *added.paths],

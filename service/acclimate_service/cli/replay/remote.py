@@ -32,8 +32,11 @@ class RemoteTarget:
     async def describe(self, stream: str) -> StreamInfo:
         return await self._client.describe(stream)
 
-    async def predict(self, images: Sequence[bytes], stream: str) -> list[Answer]:
-        return list(map(Answer.of, await self._client.predict(images, stream=stream, top_k=1)))
+    async def predict(
+        self, images: Sequence[bytes], stream: str, logits: Any = None
+    ) -> list[Answer]:
+        predictions = await self._client.predict(images, stream=stream, top_k=1, logits=logits)
+        return list(map(Answer.of, predictions))
 
     async def suggest(self, count: int, stream: str) -> list[str]:
         return await self._client.suggest(count, stream=stream)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 from acclimate import ModelInfo, Prediction, StreamInfo
 
@@ -41,7 +41,9 @@ class Target(Protocol):
 
     async def describe(self, stream: str) -> StreamInfo: ...
 
-    async def predict(self, images: Sequence[bytes], stream: str) -> list[Answer]: ...
+    async def predict(
+        self, images: Sequence[bytes], stream: str, logits: Any = None
+    ) -> list[Answer]: ...
 
     async def suggest(self, count: int, stream: str) -> list[str]: ...
 

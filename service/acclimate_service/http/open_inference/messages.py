@@ -3,8 +3,10 @@
 import json
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 from pydantic import BaseModel, Field, StrictInt, StrictStr, ValidationError
 
 from acclimate import ImageError, Prediction, options
@@ -15,6 +17,7 @@ from acclimate_service.settings import MAX_IMAGES
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 INPUT = "images"
+INPUTS = {INPUT: "BYTES", "names": "BYTES", "logits": "FP32", "probabilities": "FP32"}
 
 
 class Output(NamedTuple):
@@ -60,7 +63,9 @@ class _Input(BaseModel):
     shape: list[int]
     datatype: str
     parameters: _InputParameters | None = None
-    data: list[Base64 | tuple[Base64]] = []
+    data: list[Base64 | tuple[Base64]] | list[float] | list[list[float]] = Field(
+        [], union_mode="left_to_right"
+    )
 
 
 class _OutputParameters(Strict):
@@ -79,14 +84,16 @@ class InferRequest(BaseModel):
     outputs: list[_WantedOutput] | None = None
 
     @classmethod
-    def parse(cls, headers: Mapping[str, str], body: bytes | bytearray) -> tuple[Self, memoryview]:
+    def parse(
+        cls, headers: Mapping[str, str], body: bytes | bytearray, scores: int
+    ) -> tuple[Self, memoryview]:
         """The JSON, and the binary data that follows it."""
         if headers.get("content-encoding", "identity") != "identity":
             raise BadRequestError("Send the request without compression: images have their own.")
         length = headers.get(HEADER_LENGTH, str(len(body)))
         if not (length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
             raise BadRequestError(f"{HEADER_LENGTH} must be the length of the body's JSON.")
-        check_json_size(text := body[: int(length)] if int(length) < len(body) else body)
+        check_json_size(text := body[: int(length)] if int(length) < len(body) else body, scores)
         try:
             return cls.model_validate_json(text), memoryview(body)[len(text) :]
         except ValidationError as error:
@@ -119,24 +126,53 @@ class InferRequest(BaseModel):
             chosen[each.name] = as_binary if own is None else own
         return chosen
 
-    def read_images(self, binary: memoryview) -> Sequence[bytes | ImageError]:
-        if [(each.name, each.datatype) for each in self.inputs] != [(INPUT, "BYTES")]:
+    def read_inputs(
+        self, binary: memoryview
+    ) -> tuple[Sequence[bytes | ImageError], dict[str, Any]]:
+        """The images, and by name what comes beside them."""
+        kinds = {each.name: each.datatype for each in self.inputs}
+        is_known = all(INPUTS.get(name) == datatype for name, datatype in kinds.items())
+        if not (is_known and INPUT in kinds and len(kinds) == len(self.inputs)):
             raise BadRequestError(
-                f"Send one input, named {INPUT}, of type BYTES: an encoded image in each element."
+                f"Send one input, named {INPUT}, of type BYTES: an encoded image in each element. "
+                "Beside it can go names, as BYTES, and logits or probabilities, as FP32."
             )
-        (tensor,) = self.inputs
-        size = tensor.parameters.binary_data_size if tensor.parameters else None
-        if (size or 0) != len(binary):
-            raise BadRequestError(f"binary_data_size is {size}, but {len(binary)} bytes follow.")
-        texts = [each if isinstance(each, bytes) else each[0] for each in tensor.data]
-        tensor.data = []
-        images = _split_elements(binary) if binary else decode_base64(texts)
-        if not images or tensor.shape not in ([len(images)], [len(images), 1]):
+        sizes = [
+            (each.parameters and each.parameters.binary_data_size) or 0 for each in self.inputs
+        ]
+        if sum(sizes) != len(binary):
             raise BadRequestError(
-                f"The input has {len(images)} images and the shape {tensor.shape[:4]}: "
-                "send at least one, in the shape [N] or [N, 1]."
+                f"binary_data_size is {sum(sizes)}, but {len(binary)} bytes follow."
             )
-        return images
+        values = {
+            tensor.name: _read_tensor(tensor, binary[end - size : end])
+            for tensor, size, end in zip(self.inputs, sizes, accumulate(sizes), strict=True)
+        }
+        return values.pop(INPUT), values
+
+
+def _read_tensor(tensor: _Input, binary: memoryview) -> Any:
+    data: list[Any] = tensor.data
+    tensor.data = []
+    if tensor.datatype == "FP32":
+        try:
+            numbers = np.frombuffer(binary, "<f4") if binary else np.array(data, np.float32)
+            return numbers.reshape(tensor.shape)
+        except ValueError:
+            raise BadRequestError(f"{tensor.name} does not hold numbers of its shape.") from None
+    if not all(isinstance(each, bytes | tuple) for each in data):
+        raise BadRequestError(f"{tensor.name} must hold strings.")
+    texts = [each if isinstance(each, bytes) else each[0] for each in data]
+    data.clear()
+    if tensor.name != INPUT:
+        return [each.decode(errors="replace") or None for each in _split_elements(binary) or texts]
+    images = _split_elements(binary) if binary else decode_base64(texts)
+    if not images or tensor.shape not in ([len(images)], [len(images), 1]):
+        raise BadRequestError(
+            f"The input has {len(images)} images and the shape {tensor.shape[:4]}: "
+            "send at least one, in the shape [N] or [N, 1]."
+        )
+    return images
 
 
 def _split_elements(binary: memoryview) -> list[bytes]:

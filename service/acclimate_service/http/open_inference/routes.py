@@ -8,6 +8,7 @@ from fastapi import Depends, HTTPException, Request, Response
 from pydantic import BaseModel
 
 from acclimate import ImageError
+from acclimate.streams import Metadata
 from acclimate_service.http.open_inference import messages
 from acclimate_service.http.open_inference.messages import InferRequest
 from acclimate_service.http.routes.context import (
@@ -18,7 +19,7 @@ from acclimate_service.http.routes.context import (
     while_connected,
 )
 from acclimate_service.http.routes.monitoring import check_health
-from acclimate_service.http.uploads import parse_body, read_body
+from acclimate_service.http.uploads import count_scores, parse_body, read_body
 
 NAME, VERSION = "acclimate", "1"
 
@@ -103,13 +104,15 @@ async def describe_tensors() -> dict[str, Any]:
 async def infer(request: Request, _: NoQuery, caller: Caller) -> Response:
     """As /predict. The stream is the parameter `stream`, or else `sequence_id`."""
 
-    def parse(body: bytearray) -> tuple[InferRequest, Sequence[bytes | ImageError]]:
-        asked, binary = InferRequest.parse(request.headers, body)
-        return asked, asked.read_images(binary)
+    def parse(body: bytearray) -> tuple[InferRequest, Sequence[bytes | ImageError], dict[str, Any]]:
+        asked, binary = InferRequest.parse(request.headers, body, count_scores(caller.pipeline))
+        return asked, *asked.read_inputs(binary)
 
-    asked, images = await parse_body(caller.pipeline, await read_body(request), parse)
+    asked, images, beside = await parse_body(caller.pipeline, await read_body(request), parse)
     key, wanted = caller.key(asked.stream), asked.choose_outputs()
-    work = caller.pipeline.predict(images, key, top_k=1, learn=asked.learn)
+    work = caller.pipeline.predict(
+        images, key, top_k=1, learn=asked.learn, metadata=Metadata(**beside)
+    )
     predictions = await while_connected(request, work)
     head: dict[str, Any] = {"model_name": NAME, "model_version": VERSION}
     head |= {"id": asked.id} if asked.id is not None else {}

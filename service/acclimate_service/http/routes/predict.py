@@ -1,17 +1,25 @@
 """Images in, answers out; and true labels back."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated
 
 from fastapi import Query, Request, Response
 from fastapi.responses import JSONResponse
 
 from acclimate import BadImagesError, ModelInfo, StreamInfo
-from acclimate.options import check_stream_name
+from acclimate.options import NO_FILE_NAMES, check_stream_name
 from acclimate_service.errors import BadRequestError
 from acclimate_service.http import schemas
 from acclimate_service.http.routes.context import Caller, OneStream, create_router, while_connected
-from acclimate_service.http.uploads import REQUEST_BODY, Upload, parse_body, read_json, read_uploads
+from acclimate_service.http.uploads import (
+    REQUEST_BODY,
+    Upload,
+    count_scores,
+    parse_body,
+    read_json,
+    read_uploads,
+)
 
 router = create_router("predict")
 
@@ -28,27 +36,40 @@ async def predict(
     """Classifies a batch, and adapts the stream to it. A bad image fails the whole request."""
     key = caller.key(check_stream_name(query.stream))
     caller.pipeline.admission.check_room(key, 1)
-    uploads, pipeline = await read_uploads(request), caller.pipeline
+    scores = count_scores(pipeline := caller.pipeline)
+    uploads = await read_uploads(request, scores)
     with pipeline.take_place(key) as place:
         if isinstance(uploads, bytearray):
-            uploads = await parse_body(pipeline, uploads, read_json)
-        if not (images := [upload.content for upload in uploads]):
+            uploads = await parse_body(pipeline, uploads, partial(read_json, scores))
+        if not (images := [upload.content for upload in uploads.images]):
             raise BadRequestError("The request has no images: try curl -F images=@photo.jpg.")
-        work = pipeline.predict(
-            images, key, top_k=query.top_k, explain=query.explain, learn=query.learn, place=place
-        )
+        options = query.model_dump(exclude={"stream"})
+        work = pipeline.predict(images, key, **options, metadata=uploads.metadata, place=place)
         try:
             predictions = await while_connected(request, work)
         except BadImagesError as error:
-            return _refuse_images(error, uploads)
+            return _refuse_images(error, uploads.images)
     return schemas.PredictReply(stream=query.stream, predictions=predictions)
 
 
 @router.post("/feedback")
 async def take_feedback(feedback: schemas.Feedback, query: OneStream, caller: Caller) -> StreamInfo:
-    """Gives true labels to images in the stream's bank: all of them, or none."""
-    labels = {each.id: each.label for each in feedback.labels}
+    """Gives true labels to the stream's images: all of them, or none."""
+    labels = {each.key: each.label for each in feedback.labels}
     return await caller.pipeline.change(caller.manager.feedback, caller.key(query.stream), labels)
+
+
+@router.get("/feedback")
+async def list_labels(query: OneStream, caller: Caller) -> schemas.LabelList:
+    """All that were given, in the order in which their images came. It can be posted back."""
+    labels = await caller.pipeline.read(caller.manager.list_labels, caller.key(query.stream))
+    return schemas.LabelList(labels=labels)
+
+
+@router.delete("/images/{id:path}", status_code=204)
+async def erase_image(id: str, query: OneStream, caller: Caller) -> None:
+    """Removes the image with this id or name from the stream and its store, with its label."""
+    await caller.pipeline.change(caller.manager.erase, caller.key(query.stream), id)
 
 
 @router.get("/feedback/suggestions")
@@ -74,6 +95,10 @@ def _refuse_images(error: BadImagesError, uploads: Sequence[Upload]) -> Response
         schemas.BadImage(index=at, filename=uploads[at].filename, reason=reason)
         for at, reason in error.reasons.items()
     ]
-    detail = "; ".join(f"{bad.filename or f'image {bad.index}'}: {bad.reason}" for bad in images)
+    titles = (
+        f"image {bad.index}" if bad.filename in (None, "", *NO_FILE_NAMES) else bad.filename
+        for bad in images
+    )
+    detail = "; ".join(f"{title}: {bad.reason}" for title, bad in zip(titles, images, strict=True))
     problem = schemas.Problem(detail=detail, code=error.code, images=images)
     return JSONResponse(problem.model_dump(), 422)
