@@ -122,3 +122,15 @@ def test_a_labelled_image_is_answered_with_its_label(method):
     answer(stream, images)
     stream.bank.set_labels({images.ids[0]: 3})
     assert answer(stream, images.select([0])).tolist() == [[0, 0, 0, 1, 0]]
+
+
+def test_corrections_alone_do_not_turn_a_good_model_round():
+    images, truth = encoded(640, classes=2), torch.arange(640) % 2
+    # The extractor sees nothing of the class, as with a faint defect.
+    noise = torch.randn(640, 64, generator=torch.Generator().manual_seed(0))
+    images = replace(images, generic_features=torch.nn.functional.normalize(noise))
+    stream, is_right = new_stream(), images.logits.argmax(1) == truth
+    wrong = (answer(stream, images.select(range(320)), 32).argmax(1) != truth[:320]).nonzero()
+    stream.set_labels({images.ids[at]: int(truth[at]) for at in wrong.flatten()})
+    later = answer(stream, images.select(range(320, 640)), 32).argmax(1) == truth[320:]
+    assert later.float().mean() > is_right[320:].float().mean() - 0.1

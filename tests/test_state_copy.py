@@ -2,15 +2,17 @@
 
 import contextlib
 import shutil
+from dataclasses import replace
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 import acclimate
 from acclimate_service import cli
 from acclimate_service.storage.copying import describe_labels_left_behind
 from benchmarks.harness import keep_streams, save_random_model
-from tests.helpers import CLASSES
+from tests.helpers import CLASSES, answer, encoded, new_stream
 from tests.toy import clustered
 
 
@@ -112,3 +114,17 @@ def test_a_start_says_which_labels_it_leaves_behind(toy, tiny, tmp_path, monkeyp
     assert not start()
     shutil.rmtree(new)
     assert start()
+
+
+def test_carried_labels_teach_the_new_model():
+    images, truth = encoded(640), torch.arange(640) % 5
+    images = replace(images, logits=4 * images.logits[:, [1, 0, 2, 3, 4]])
+    answer(old := new_stream(), images.select(range(320)), 32)
+    old.set_labels({images.ids[at]: at % 5 for at in range(40)})
+    old.bank.carry_over({at: at for at in range(5)}, 5, 24)
+    (carried := new_stream()).bank.load_state_dict(*old.bank.state_dict())
+    with_labels, without = (
+        (answer(each, images.select(range(320, 640)), 32).argmax(1) == truth[320:]).float().mean()
+        for each in (carried, new_stream())
+    )
+    assert with_labels > without + 0.1

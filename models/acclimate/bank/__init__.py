@@ -28,7 +28,7 @@ _DUPLICATE_DISTANCE = 0.15
 # The novelty of a row that was carried over from another model.
 _CARRIED = -1.0
 # Until similar images show otherwise, the new model is taken to have such a row's label right.
-_CARRIED_MARGIN = 5.0
+_CARRIED_MARGIN, _STAND_INS = 5.0, 4
 _LOWEST_LOGIT = -80.0
 _NOTED = ("capacity", "clock", "label_revision", "ids")
 # Format 1 has none of these, and each starts at zero.
@@ -138,6 +138,10 @@ class Bank:
     @property
     def is_labelled(self) -> Tensor:
         return self.label != UNLABELLED
+
+    @property
+    def is_corrected(self) -> Tensor:
+        return self.is_labelled & (self.label != self.first_adapted)
 
     @property
     def is_awaited(self) -> Tensor:
@@ -284,7 +288,8 @@ class Bank:
         logits = _CARRIED_MARGIN * one_hot(answer, classes) * (moved >= 0)[:, None]
         kept = {name: self.columns[name][: len(self)] for name in ("arrival", "last_posted")}
         kept["is_unknown"] = self.is_unknown | (moved == OF_NO_CLASS)
-        kept["label"], kept["first_adapted"] = moved.clamp_min(UNLABELLED), answer
+        kept["label"] = moved.clamp_min(UNLABELLED)
+        kept["first_adapted"] = answer.masked_fill(self.is_corrected, _UNANSWERED)
         self.columns = {}
         batch = Encoded(self.ids, logits, generic.new_zeros(len(generic), width), generic)
         values = self._list_values(batch, torch.full_like(generic[:, 0], _CARRIED)) | kept
@@ -404,6 +409,25 @@ class Bank:
             self.columns[name][index] = value
         self.clock += len(batch)
         self._mark_near_duplicates()
+        seen = self.clock - self.own_since
+        # Whenever the count of images has doubled, until they could fill the bank.
+        has_doubled = seen.bit_length() > (seen - len(batch)).bit_length()
+        if self.own_since and has_doubled and seen - len(batch) < self.capacity:
+            self._estimate_carried_logits()
+
+    def _estimate_carried_logits(self) -> None:
+        """A label teaches where the model errs. Of the nearest new images, the one most like the
+        label stands in, so that only an error that they all make is corrected.
+        """
+        rows = ((self.novelty == _CARRIED) & self.is_labelled).nonzero().flatten()
+        fresh = self.newest(self.capacity)
+        if not len(rows) or len(fresh) < _STAND_INS:
+            return
+        features = self.generic_features
+        nearest = fresh[(features[rows] @ features[fresh].T).topk(_STAND_INS).indices]
+        backing = self.logits.softmax(1)[nearest, self.label[rows, None]]
+        self.logits[rows] = self.logits[nearest.gather(1, backing.argmax(1, keepdim=True))[:, 0]]
+        self.revision[rows] += 1
 
     def grow(self, column: Tensor, coming: int = 0) -> Tensor:
         """Makes room for every row. Columns double, so that a quiet stream stays small."""

@@ -87,8 +87,11 @@ class Consensus(Method):
         return [name for name, is_used in used.items() if is_used]
 
     def count_bytes(self) -> int:
-        # Each label has an answer and a row of residual weights.
-        return super().count_bytes() + 2 * self.bank.label_count * self._evidence[:1].nbytes
+        # Each point of the labels' regression has features, an answer and residual weights.
+        bank = self.bank
+        points = min(len(bank), round((1 + self.constants.presumed_right) * bank.label_count))
+        each = 2 * self._evidence[:1].nbytes + bank.generic_features[:1].nbytes if points else 0
+        return super().count_bytes() + points * each
 
     def save(self) -> State:
         if not self._refit:
@@ -122,7 +125,7 @@ class Consensus(Method):
         rows, ensemble = bank.newest(bank.capacity), choose_ensemble(bank, constants)
         features = bank.generic_features[rows]
         centre = find_centre(features)
-        labelled = LabelledRows.find(bank, centre, ensemble, constants)
+        labelled = LabelledRows.find(bank, centre, ensemble, constants, bank.clock)
         logits = self._ask(torch.arange(len(bank), device=rows.device), ensemble, labelled)
         window = rows[-min(constants.window, limit_recent(bank.capacity)) :]
         if ensemble.is_balanced:

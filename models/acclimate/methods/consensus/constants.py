@@ -63,3 +63,7 @@ class Constants:
     """And that of similar answers."""
     residual_floor: float = 3e-4
     """Added to a probability before it is corrected, so that labels do not lift a long tail."""
+    correction_range: tuple[float, float] = (0.7, 0.9)
+    """The share of labels that contradict their answer, over which they are no fair sample."""
+    presumed_right: float = 2.0
+    """Then, for each label, this many rows with none are taken to have been answered rightly."""

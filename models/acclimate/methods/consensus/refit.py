@@ -64,7 +64,7 @@ class Refit:
             tensors["centre"],
             ensemble,
             Statistics(**notes["survey"], bias=tensors["bias"]),
-            LabelledRows.find(bank, tensors["centre"], ensemble, constants),
+            LabelledRows.find(bank, tensors["centre"], ensemble, constants, notes["clock"]),
             Fit(Ridge(**find("ridge")), rounds, constants) if rounds else None,
             notes["runs"] and Runs(**notes["runs"]),
         )
