@@ -6,7 +6,7 @@ FAISS := $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),gpu,cpu)
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 TOOLS := $(CURDIR)/.venv/tools
-WITH_TOOLS := PATH="$$PATH:$(TOOLS)/bin"
+WITH_TOOLS := PATH="$$PATH:$(TOOLS)/bin:$(CURDIR)/.venv/mlserver/bin"
 # Three workers, since many tests wait for a server. Each has one thread, or their OpenMP threads
 # would spin on each other's cores. And freed tensors stay with the process, or page faults would
 # take a tenth of the time.
@@ -18,7 +18,7 @@ WORKERS := OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRES
 serve: .venv/.serve
 	@$(BIN)/acclimate serve $(ARGS)
 
-test: .venv/.test tools
+test: .venv/.test tools .venv/mlserver/bin/mlserver
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -32,6 +32,12 @@ tools: | $(BIN)/pip
 	@$(WITH_TOOLS) command -v redis-server >/dev/null \
 	|| { command -v brew >/dev/null && brew install redis; } \
 	|| { $(SUDO) apt-get update && $(SUDO) apt-get install -y redis-server; }
+
+# A model server for the tests, apart because it pins an older FastAPI. It works on this Python,
+# though it does not say so, and only uv overlooks that.
+.venv/mlserver/bin/mlserver: | .venv/.test
+	$(BIN)/uv venv -q --clear --python $(BIN)/python .venv/mlserver
+	$(BIN)/uv pip install -q --system-certs --only-binary :all: --python .venv/mlserver 'mlserver>=1.7'
 
 # For a GPU machine: it needs neither images nor the default models' weights.
 test-gpu: .venv/.test

@@ -181,5 +181,5 @@ def test_a_checkpoint_cannot_run_code(tmp_path):
 def test_a_checkpoint_of_another_architecture_is_refused(load):
     with pytest.raises(ModelError, match="do not fit resnet18"):
         load(PLAIN, "resnet18")
-    with pytest.raises(ModelError, match=r"has conv1\S+ in the shape \[\d+, 3, "):
-        load(create(in_chans=1).state_dict())
+    with pytest.raises(ModelError, match=r"has bn1\.bias in the shape \[\d+\], not \[1\]"):
+        load(PLAIN | {"bn1.bias": torch.ones(1)})

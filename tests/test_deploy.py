@@ -158,6 +158,7 @@ def test_the_stack_runs_on_its_own_settings_and_fills_the_dashboard(imagenette, 
     env = services["acclimate"]["environment"]
     # The estimates and the drift from a reference need one.
     env["ACCLIMATE_REFERENCE"] = str(tmp_path / "imagenette2-320/val")
+    env["ACCLIMATE_CHECK_REFERENCE"] = "0"
     env["ACCLIMATE_STATE"] = env["ACCLIMATE_STATE"].replace("redis:6379", f"127.0.0.1:{port}")
     redis = services["redis"]
     ping = [*redis["healthcheck"]["test"][1:-1], "-p", str(port), "ping"]

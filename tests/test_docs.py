@@ -26,6 +26,8 @@ from tests.test_deploy import SECRETS
 from tests.test_other_runtimes import export
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+# tests/test_guide.py runs the guide.
+RUN_HERE = [page for page in PAGES if page.name != "production.md"]
 CLASSES = ["beagle", *Imagenette._WNID_TO_CLASS]
 # These need a Docker engine or Kubernetes; and tests/test_ray.py runs the Ray application.
 NOT_RUN = ("docker build", "kubectl", "export ", "serve run")
@@ -58,6 +60,7 @@ def sample_files(model, tmp_path_factory):
         (folder / name / "beagle").mkdir(parents=True)
         for seed in range(64 if name == "new-camera" else 2):
             picture(seed).save(folder / f"{name}/beagle/{seed}.png")
+    (folder / "list.csv").write_text("path\na.jpg\nb.png")
     (folder / "labels.txt").write_text("\n".join(CLASSES))
     torch.save(
         timm.create_model("resnet18", num_classes=len(CLASSES)).state_dict(), folder / "w.pth"
@@ -75,6 +78,8 @@ def reader(sample_files, model, tiny, server, imagenette, tmp_path, monkeypatch)
     """In a copy of the sample files. Returns the values of the docs' placeholders."""
     monkeypatch.chdir(shutil.copytree(sample_files, tmp_path / "reader", symlinks=True))
 
+    # The small models have random weights.
+    monkeypatch.setenv("ACCLIMATE_CHECK_REFERENCE", "0")
     small = {"generic": tiny["generic"], "precision": "fp32"}
     for name, value in (small | {"model": model}).items():
         monkeypatch.setenv(f"ACCLIMATE_{name.upper()}", value)
@@ -93,7 +98,7 @@ def run_acclimate(arguments, address):
             assert started.post("/predict", files=files(1)).is_success
         return
     env = {
-        "ACCLIMATE_URL": address if arguments[0] == "predict" else None,
+        "ACCLIMATE_URL": address if arguments[0] in ("predict", "labels") else None,
         "ACCLIMATE_ADAPT_EPOCHS": "1",
     }
     result = CliRunner().invoke(
@@ -141,7 +146,7 @@ def run_line(line, address):
             assert line.startswith(NOT_RUN)
 
 
-@pytest.mark.parametrize("page", list(filter(find_blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(find_blocks, RUN_HERE)), ids=lambda page: page.name)
 def test_a_pages_commands_and_examples_work(page, reader, monkeypatch):
     for language, block in find_blocks(page):
         for placeholder, value in reader.items():

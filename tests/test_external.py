@@ -162,7 +162,7 @@ def faulty_server(source, datatype):
                         "versions": ["2", "10"],
                         "inputs": [{"name": "x", "datatype": datatype, "shape": shape}],
                     },
-                    "/v2/models/m/config": {"max_batch_size": 5},
+                    "/v2/models/m/versions/10/config": {"max_batch_size": 5},
                 }[self.path]
             )
 
@@ -173,7 +173,7 @@ def faulty_server(source, datatype):
             assert (self.path, shape[0] <= 5) == ("/v2/models/m/versions/10/infer", True)
             if datatype == "BYTES":
                 sent = (body.read(int.from_bytes(body.read(4), "little")) for _ in range(shape[0]))
-                scores = score(source, [Image.open(io.BytesIO(each)) for each in sent])
+                scores = score(source, [Image.open(io.BytesIO(each)).convert("RGB") for each in sent])
             else:
                 pixels = torch.tensor(np.frombuffer(body.read(), "<f4").reshape(shape))
                 scores = source.network(pixels.permute(0, 3, 1, 2))[0].detach()
@@ -193,8 +193,10 @@ def faulty_server(source, datatype):
         host.fault, host.handle_error = lambda scores: scores, lambda *_: None
         host.url = f"http://user:secret@127.0.0.1:{host.server_port}/v2/models/m"
         threading.Thread(target=host.serve_forever).start()
-        yield host
-        host.shutdown()
+        try:
+            yield host
+        finally:
+            host.shutdown()
 
 
 def test_a_server_that_takes_files_gets_them_as_they_came(toy, source, hosted):

@@ -1,5 +1,7 @@
 """One contract for every method, and the papers' methods against their equations."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given

@@ -83,6 +83,13 @@ def test_torchvision_architectures_with_heads_of_their_own(name, place, head, tm
     torch.testing.assert_close(source.network(BATCH)[0], module(BATCH), atol=1e-4, rtol=0)
 
 
+def test_a_torchvision_checkpoint_has_torchvisions_defaults(tmp_path):
+    torch.save(models.squeezenet1_1().state_dict(), path := tmp_path / "w.pth")
+    given = {"size": 64, "mean": 0.5, "std": 0.5}
+    source = load_model("squeezenet1_1", checkpoint=path, preprocessing=given)
+    assert source.preprocessing == acclimate.Preprocessing(**given)
+
+
 @torch.no_grad()
 def test_an_assumed_activation_is_named_and_can_be_changed(tmp_path):
     module = timm.create_model("test_resnet")

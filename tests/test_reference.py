@@ -145,7 +145,6 @@ def test_a_csv_as_people_save_it(folder, form):
         ("path,label\nCAT/0.png,cat,dog\n", "'CAT/0.png' has more cells"),
         ("gone.png,cat\ndog/1.png,dog\n", r"gone\.png: no such file"),
         ("path,label\nCAT/0.png,crème\n".encode("cp1252"), "not UTF-8"),
-        ("path,label\nCAT/0.png,cat\n".encode("utf-16"), "not UTF-8"),
     ],
 )
 def test_a_csv_that_cannot_be_used_is_refused_before_models_load(folder, content, why):

@@ -67,6 +67,8 @@ def load_checkpoint(architecture: str, path: Path, key: str | None, activation: 
         if not is_timm:
             network = PlainClassifier(module)
             loaded = LoadedModel("torchvision", network, Preprocessing(), words, stated=())
+            # Where they say nothing, timm's defaults would take the place of torchvision's.
+            args = {"interpolation": loaded.preprocessing.interpolation} | args
             return _apply_args(loaded, args, module, path)
         # The architecture's class names are those of other weights, and so is its preprocessing.
         stated = FIELDS if "." in architecture or Path(architecture).is_dir() else ()

@@ -63,7 +63,7 @@ def read_image_list(
             rows = split_cells(keep_filled(text), delimiter)
             yield from map(layout.read, islice(rows, layout.has_header, None))
     except (OSError, ValueError, csv.Error) as error:
-        why = "save it as CSV UTF-8" if isinstance(error, UnicodeError) else first_line(error)
+        why = "it is not UTF-8: save it as CSV UTF-8" if isinstance(error, UnicodeError) else first_line(error)
         raise SettingError(
             f"Cannot read {path} as a list of images ({why}): give class folders, or a CSV with "
             "the columns `path` and `label`, whose paths start from the CSV's own folder."

@@ -45,7 +45,7 @@ def find_reference(given: PathLike) -> ReferenceFiles:
         files = _scan(root)
     elif is_file(root):
         paths, names, _ = zip(*read_image_list(root), strict=True)
-        files = ReferenceFiles(root, paths, names)
+        files = ReferenceFiles(root, list(paths), list(names))
     else:
         raise SettingError(f"The reference {str(given)!r} does not exist: {_FORMS}.")
     # Of a remote one, that would take a request for each file.

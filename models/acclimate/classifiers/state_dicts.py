@@ -19,7 +19,7 @@ from acclimate.errors import ModelError
 BARE = "."
 _DEEPEST_KEY = 2
 # Beside the model's own tensors, one with such a name may be a step that changes its answers.
-_LAYER = re.compile(r"running_mean|bias|temperature|scale|logit|threshold", re.IGNORECASE)
+_LAYER = re.compile(r"(mean|std)$|bias|temperature|scale|logit|threshold", re.IGNORECASE)
 
 
 class _Inert:

@@ -187,7 +187,7 @@ def state() -> None:
 @state.command()
 @click.argument("old", metavar="FROM")
 @click.argument("new", metavar="TO")
-@_options(ModelOptions, skip=("reference", "check_reference"), from_environment=False)
+@_options(ModelOptions, skip=("reference", "check_reference"))
 @click.option(
     "--rename",
     "renames",
@@ -213,7 +213,7 @@ def copy(context: click.Context, /, old: str, new: str, renames: list[str], **gi
     with closing(open_existing(old)) as source:
         migration = None
         if typed:
-            factory = StreamFactory(Options.pick(typed | {"device": "cpu", "precision": "fp32"}))
+            factory = StreamFactory(Options.pick(given | {"device": "cpu", "precision": "fp32"}))
             migration = Migration(factory, dict(each.split("=", 1) for each in renames))
         with closing(open_store(new)) as target:
             counts = list(copy_store(source, target, migration))
