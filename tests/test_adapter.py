@@ -18,13 +18,14 @@ from tests.helpers import CLASSES, DEVICES, needs_cuda, picture, pictures, saved
 from tests.toy import clustered
 
 ERRORS = """Acclimate BadImages Feedback Image Label Model Request Setting State TooManyStreams
-    UnknownStream"""
+    UnknownStream ModelServer Scores UnknownImage"""
 TYPES = """Adapter AsyncClient ClassScore Client ModelInfo Neighbour Prediction Preprocessing
     Signals StreamInfo Decoding Folder Labels decode_image encode_image find_images retrain
-    scan_folder"""
+    scan_folder locate TrueLabel"""
 FIELDS = {
-    "Prediction": "id label class_index confidence top source adapted shadow neighbours unfamiliar",
-    "ClassScore": "label class_index confidence",
+    "Prediction": """id label class_index confidence top source adapted shadow neighbours
+        unfamiliar name""",
+    "ClassScore": "label class_index confidence top",
     "Neighbour": "id weight",
     "Signals": """window drift estimated_accuracy changed_share class_mix commonest_changes
         repeated_share no_estimate_reason unfamiliar_share""",
@@ -33,10 +34,13 @@ FIELDS = {
         measured_accuracy overrides predictors status reason classes priors costs frozen
         copy_of""",
     "ModelInfo": """model generic method learner device precision engines labels aliases weights
-        preprocessing assumed_preprocessing outputs shadow_engine bit_depth bands reference""",
+        preprocessing assumed_preprocessing outputs shadow_engine bit_depth bands reference
+        fingerprint""",
 }
 CALLS = {
-    "predict": "images stream top_k explain learn",
+    "predict": "images stream top_k explain learn names logits probabilities",
+    "labels": "stream",
+    "erase": "image stream",
     "feedback": "labels stream",
     "suggest": "count stream purpose",
     "streams": "search limit",
@@ -62,9 +66,10 @@ def test_the_public_names_and_calls_are_these():
 
 def test_the_keywords_and_the_fields_of_replies_are_these():
     assert " ".join(inspect.signature(acclimate.Adapter).parameters) == (
-        "model checkpoint checkpoint_key labels preprocessing outputs bit_depth bands generic "
-        "reference device precision decode_memory method learner guard step_images learning_rate "
-        "bank_capacity max_streams stream_memory search renormalise shadow thumbnails"
+        "model checkpoint checkpoint_key head_activation model_version model_timeout labels "
+        "preprocessing outputs bit_depth bands generic reference check_reference device precision "
+        "decode_memory method learner guard step_images learning_rate bank_capacity answers_kept "
+        "prediction_log max_streams stream_memory search renormalise shadow thumbnails"
     )
     settings = [field.name for field in dataclasses.fields(acclimate.options.StreamSettings)]
     settings += ["shadow", "classes", "priors", "costs", "frozen", "copy_of"]

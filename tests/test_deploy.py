@@ -194,7 +194,7 @@ def test_the_stack_runs_on_its_own_settings_and_fills_the_dashboard(imagenette, 
         server.headers = {"authorization": f"Bearer {SECRETS['ACCLIMATE_API_KEY']}"}
         # A rate needs its counter to rise between two scrapes.
         wait_until(lambda: query('acclimate_stream_measured_accuracy{stream="loadtest"}'))
-        server.post("/predict", files=files(1))
+        server.post("/predict?stream=loadtest", files=files(*range(100, 164)))
         for expression in expressions:
             filled = expression.replace("$__rate_interval", "5m").replace("$stream", ".*")
             wait_until(lambda filled=filled: query(filled), 20)

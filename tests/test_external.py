@@ -173,7 +173,9 @@ def faulty_server(source, datatype):
             assert (self.path, shape[0] <= 5) == ("/v2/models/m/versions/10/infer", True)
             if datatype == "BYTES":
                 sent = (body.read(int.from_bytes(body.read(4), "little")) for _ in range(shape[0]))
-                scores = score(source, [Image.open(io.BytesIO(each)).convert("RGB") for each in sent])
+                scores = score(
+                    source, [Image.open(io.BytesIO(each)).convert("RGB") for each in sent]
+                )
             else:
                 pixels = torch.tensor(np.frombuffer(body.read(), "<f4").reshape(shape))
                 scores = source.network(pixels.permute(0, 3, 1, 2))[0].detach()

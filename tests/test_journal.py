@@ -79,7 +79,7 @@ def test_only_new_rows_are_written():
     answer(stream, encoded(300))
     journal.collect(bulk=True)
     answer(stream, encoded(2, seed=1))
-    assert set(journal.collect(bulk=True)) == {"head", "row/300", "row/301"}
+    assert set(journal.collect(bulk=True)) == {"head", "answers/open", "row/300", "row/301"}
 
 
 @torch.no_grad()

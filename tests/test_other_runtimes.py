@@ -138,7 +138,10 @@ class TwoOutputs(nn.Module):
 
 
 def test_what_an_onnx_file_cannot_do_is_refused_with_the_reason(onnx_file, tiny, tmp_path):
-    for options, reason in (({"method": "lame"}, "only its outputs"), ({"learner": "bn"}, "ONNX")):
+    for options, reason in (
+        ({"method": "lame"}, "only its outputs"),
+        ({"learner": "bn"}, "trains"),
+    ):
         with pytest.raises(SettingError, match=reason):
             acclimate.Adapter(onnx_file, generic=tiny["generic"], precision="fp32", **options)
     (tmp_path / "text.onnx").write_text("version https://git-lfs")

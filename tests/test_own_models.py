@@ -83,6 +83,16 @@ def test_torchvision_architectures_with_heads_of_their_own(name, place, head, tm
     torch.testing.assert_close(source.network(BATCH)[0], module(BATCH), atol=1e-4, rtol=0)
 
 
+@torch.no_grad()
+def test_a_stock_head_with_another_activation(tmp_path):
+    (module := models.mobilenet_v3_small()).classifier[1] = nn.Tanh()
+    torch.save(module.eval().state_dict(), path := tmp_path / "w.pth")
+    options = {"checkpoint": path, "preprocessing": HALVES}
+    assert "hardswish between" in load_model("mobilenet_v3_small", **options).weights
+    source = load_model("mobilenet_v3_small", head_activation="tanh", **options)
+    assert type(source.network.model.classifier[1]) is nn.Tanh
+
+
 def test_a_torchvision_checkpoint_has_torchvisions_defaults(tmp_path):
     torch.save(models.squeezenet1_1().state_dict(), path := tmp_path / "w.pth")
     given = {"size": 64, "mean": 0.5, "std": 0.5}

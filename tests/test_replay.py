@@ -136,7 +136,7 @@ class StalledTarget:
     async def forget(self, stream):
         self.streams.remove(stream)
 
-    async def predict(self, images, stream):
+    async def predict(self, images, stream, logits):
         if await asyncio.wait_for(self.barrier.wait(), 30) == 0:
             raise AcclimateError("refused")
         return [Answer("", 0, 0, 1, 1, 0)] * len(images)

@@ -27,8 +27,14 @@ def test_start_up_prints_a_curl_and_the_probes_answer(server):
 
 def test_http_answers_as_the_library_does(server, adapter):
     reply = server.post("/predict?stream=twin&top_k=2&explain=true", files=files(1, 2, 3)).json()
-    expected = adapter.predict([picture(seed) for seed in (1, 2, 3)], top_k=2, explain=True)
-    assert reply == {"stream": "twin", "predictions": list(map(dataclasses.asdict, expected))}
+    images, names = [picture(seed) for seed in (1, 2, 3)], ["1.png", "2.png", "3.png"]
+    expected = adapter.predict(images, top_k=2, explain=True, names=names)
+
+    def leave_out_nulls(pairs):
+        return {name: value for name, value in pairs if value is not None}
+
+    predictions = [dataclasses.asdict(each, dict_factory=leave_out_nulls) for each in expected]
+    assert reply == {"stream": "twin", "predictions": predictions}
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,8 @@ def test_images_of_no_class_stand_out_and_do_not_become_sure(spread, reference):
     stream, (images, is_stranger) = new_stream(reference=reference), with_strangers(spread)
     is_sure = answer(stream, images, 32).amax(1) > 0.8
     assert is_sure[is_stranger].float().mean() <= 0.1
-    assert is_sure[~is_stranger].float().mean() > 0.4
+    was_sure = images.logits.softmax(1).amax(1) > 0.8
+    assert is_sure[~is_stranger].float().mean() > was_sure[~is_stranger].float().mean() + 0.05
     if spread < 1:
         assert (stream.bank.adapted_confidence[is_stranger] > 0.8).float().mean() > 0.3
     scores = stream.bank.unfamiliar

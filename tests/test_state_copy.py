@@ -77,6 +77,7 @@ def test_labels_and_settings_follow_their_names_to_a_model_with_another_class(to
         fixed = adapter.describe("fixed")
         assert (fixed.frozen, fixed.shadow) == (True, True)
         assert len(adapter.predict(clustered([1]), stream="fixed")) == 1
+        assert adapter.predict(clustered([192, 193]))[1].label == CLASSES[1]
         again = adapter.predict(clustered([*range(400, 464), 190, 191, 188]))
         assert [each.label for each in again[-3:-1]] == [CLASSES[1], CLASSES[2]]
         assert adapter.feedback({again[-1].id: 0}).measured_accuracy.labels == 1

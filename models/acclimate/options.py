@@ -76,9 +76,11 @@ class Checked:
     def __post_init__(self) -> None:
         for each in fields(self):
             value, details = getattr(self, each.name), each.metadata
+            if value is None and each.default is None:
+                continue
             if "choices" in details:
                 check_choice(each.name, value, details["choices"])
-            elif "low" in details and (value, each.default) != (None, None):
+            elif "low" in details:
                 check_range(each.name, value, details["low"], details.get("high", math.inf))
 
     @classmethod
@@ -99,8 +101,8 @@ class ModelOptions(Checked):
     checkpoint_key: str | None = setting(
         None, "Which of its sets of weights, such as state_dict.", metavar="KEY"
     )
-    head_activation: str = setting(
-        "relu", "Between the layers of a checkpoint's own head.", choices=ACTIVATIONS
+    head_activation: str | None = setting(
+        None, "Between the layers of a checkpoint's own head.", choices=ACTIVATIONS
     )
     model_version: str | None = setting(
         None, "Tells apart models whose weights acclimate cannot see.", metavar="TEXT"
@@ -265,4 +267,5 @@ def name_file(image: object) -> str | None:
 
 
 def hide_password(address: str) -> str:
-    return re.sub(r"(?<=://)[^/]*@", "", address)
+    """Of a URL, its query too, where cameras and signed links have theirs."""
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", address) if "://" in address else address

@@ -385,17 +385,18 @@ class Bank:
         is_changed = is_open & (self.logits[rows].argmax(1) != batch.logits.argmax(1))
         if not (positions := (is_carried | is_changed).nonzero().flatten().tolist()):
             return
-        rows, is_carried = rows[positions], (is_carried & is_open)[positions]
+        rows, is_carried, is_open = rows[positions], is_carried[positions], is_open[positions]
         values = self._list_values(batch.select(positions))
-        for name in ("logits", "source_features", "first_adapted"):
+        for name in ("logits", "source_features"):
             self.columns[name][rows] = values[name]
+        self.first_adapted[rows[is_open]] = _UNANSWERED
         self.revision[rows] += 1
-        if count := int(is_carried.sum()):
-            # It is as new to this model as any other image.
-            self.novelty[rows[is_carried]] = values["novelty"][is_carried]
-            self.arrival[rows[is_carried]] = values["arrival"][:count]
-            self.is_near_duplicate[rows[is_carried]] = False
-            self.clock += count
+        # It is as new to this model as any other image.
+        self.novelty[rows[is_carried]] = values["novelty"][is_carried]
+        self.is_near_duplicate[rows[is_carried]] = False
+        arrived = rows[is_carried & is_open]
+        self.arrival[arrived] = values["arrival"][: len(arrived)]
+        self.clock += len(arrived)
 
     def _store(self, batch: Encoded, kept: list[int]) -> None:
         values = self._list_values(batch)

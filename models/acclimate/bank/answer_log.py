@@ -68,8 +68,10 @@ class AnswerLog:
             blocks = self._blocks | {number: _Block.pack(self._open.values())}
             self._blocks, self._open = dict(list(blocks.items())[-kept:]), {}
 
-    def find(self, keys: Collection[str]) -> dict[str, dict[str, Entry]]:
-        """For each id or name that is known, its images by id."""
+    def find(self, keys: Collection[str], since: int = 0) -> dict[str, dict[str, Entry]]:
+        """For each id or name that is known, its images by id. Each has its first answers from
+        the clock `since` on, if it got any.
+        """
         wanted, found = set(keys), defaultdict[str, dict[str, Entry]](dict)
         hashes = _hash(wanted)
         older = (b.unpack() for b in self._blocks.values() if torch.isin(b.hashes, hashes).any())
@@ -77,7 +79,8 @@ class AnswerLog:
             for key in wanted.intersection(entry[:2]):
                 first = found[key].get(entry.id, entry)
                 name = key if key != entry.id else first.name or entry.name
-                found[key][entry.id] = first._replace(name=name)
+                chosen = entry if first.arrival < since <= entry.arrival else first
+                found[key][entry.id] = chosen._replace(name=name)
         return dict(found)
 
     def find_names(self, ids: Collection[str]) -> dict[str, str | None]:

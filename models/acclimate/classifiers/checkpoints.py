@@ -31,7 +31,9 @@ _INCEPTIONS = {"transform_input": True, "aux_logits": False, "init_weights": Fal
 _AUXILIARY = ("AuxLogits.", "aux1.", "aux2.")
 
 
-def load_checkpoint(architecture: str, path: Path, key: str | None, activation: str) -> LoadedModel:
+def load_checkpoint(
+    architecture: str, path: Path, key: str | None, activation: str | None
+) -> LoadedModel:
     saved, misfit = read_checkpoint(path), None
     args = saved.get("args")
     args = vars(args) if isinstance(args, argparse.Namespace) else args
@@ -46,6 +48,11 @@ def load_checkpoint(architecture: str, path: Path, key: str | None, activation: 
             continue
         weights = copies[chosen := _choose_copy(copies, key, path)].weights
         if is_timm := hasattr(module, "pretrained_cfg"):
+            if name == "inception_v3" and not args:
+                raise ModelError(
+                    f"{path} fits the inception_v3 of timm and of torchvision, which answer "
+                    "differently: give inception_v3.tv_in1k (timm) or torchvision:inception_v3."
+                )
             if (last := weights.get(f"{head}.weight")) is not None:
                 options["num_classes"] = len(last)
                 module = timm_models.create(name, pretrained=False, **options)
@@ -62,8 +69,8 @@ def load_checkpoint(architecture: str, path: Path, key: str | None, activation: 
             misfit = _describe_misfit(weights, module.state_dict())
             continue
         words = _describe_choice(path, chosen, copies)
-        if heads.has_assumed_activation(module):
-            words += f"; {activation} between the head's layers, which --head-activation can change"
+        if assumed := heads.name_activation(module.get_submodule(head)):
+            words += f"; {assumed} between the head's layers, which --head-activation can change"
         if not is_timm:
             network = PlainClassifier(module)
             loaded = LoadedModel("torchvision", network, Preprocessing(), words, stated=())

@@ -19,7 +19,7 @@ _ACTIVATIONS = {
     "tanh": nn.Tanh,
     "none": nn.Identity,
 }
-_ADDED = "activation_after_"
+_KNOWN = tuple(_ACTIVATIONS.values())
 
 
 def select(weights: Weights, prefix: str) -> dict[str, Tensor]:
@@ -36,8 +36,11 @@ def fit_first_layer(module: nn.Module, weights: Weights) -> None:
         layer.weight = nn.Parameter(layer.weight[:, :1].repeat(1, found.shape[1], 1, 1))
 
 
-def fit_head(layer: nn.Module, weights: Weights, activation: str) -> nn.Module:
+def fit_head(layer: nn.Module, weights: Weights, activation: str | None) -> nn.Module:
     """`layer`, or what takes its place. `weights` are named from there."""
+    for name, step in layer.named_children() if activation else ():
+        if isinstance(step, _KNOWN):
+            layer.set_submodule(name, _ACTIVATIONS[activation or ""]())
     if not weights or _list_shapes(layer.state_dict()) == _list_shapes(weights):
         return layer
     if "weight" in weights:
@@ -56,11 +59,17 @@ def fit_head(layer: nn.Module, weights: Weights, activation: str) -> nn.Module:
     return layer
 
 
-def has_assumed_activation(module: nn.Module) -> bool:
-    return any(_ADDED in name for name, _ in module.named_modules())
+def name_activation(head: nn.Module) -> str | None:
+    """Of its last hidden layer, if it has one."""
+    found = [
+        name for each in head.modules() for name, kind in _ACTIVATIONS.items() if type(each) is kind
+    ]
+    return (
+        found[-1] if found and sum(isinstance(e, nn.Linear) for e in head.modules()) > 1 else None
+    )
 
 
-def _build_sequence(children: Mapping[str, Weights], activation: str) -> nn.Module:
+def _build_sequence(children: Mapping[str, Weights], activation: str | None) -> nn.Module:
     """A layer with no weights leaves only a gap in the numbers. After a hidden layer, the first
     gap is taken for its activation, and any other for dropout.
     """
@@ -75,7 +84,7 @@ def _build_sequence(children: Mapping[str, Weights], activation: str) -> nn.Modu
             continue
         is_linear_next = isinstance(_build_layer(children[following]), nn.Linear)
         if int(following) > int(name) + 1 if is_numbered else is_linear_next:
-            layers[_ADDED + name], is_due = _ACTIVATIONS[activation](), False
+            layers[f"activation_after_{name}"], is_due = _ACTIVATIONS[activation or "relu"](), False
     return nn.Sequential(layers)
 
 

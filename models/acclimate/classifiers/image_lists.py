@@ -58,12 +58,18 @@ def read_image_list(
             text.seek(0)
             lines = list(islice(keep_filled(text), _ROWS_TRIED))
             delimiter = max("\t;, ", key=lambda d: sum(len(r) > 1 for r in split_cells(lines, d)))
+            if delimiter == " " and any(is_file(path.parent / each.strip()) for each in lines):
+                delimiter = "\t"
             layout = _Layout(list(split_cells(lines, delimiter)), path.parent, labels, scores_of)
             text.seek(0)
             rows = split_cells(keep_filled(text), delimiter)
             yield from map(layout.read, islice(rows, layout.has_header, None))
     except (OSError, ValueError, csv.Error) as error:
-        why = "it is not UTF-8: save it as CSV UTF-8" if isinstance(error, UnicodeError) else first_line(error)
+        why = (
+            "it is not UTF-8: save it as CSV UTF-8"
+            if isinstance(error, UnicodeError)
+            else first_line(error)
+        )
         raise SettingError(
             f"Cannot read {path} as a list of images ({why}): give class folders, or a CSV with "
             "the columns `path` and `label`, whose paths start from the CSV's own folder."

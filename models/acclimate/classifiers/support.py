@@ -1,5 +1,7 @@
 """What each kind of source model cannot do, and why."""
 
+from pathlib import Path
+
 from torch import nn
 
 from acclimate.classifiers.loading import SourceModel
@@ -9,7 +11,8 @@ from acclimate.errors import SettingError
 def check_trainable(source: SourceModel) -> None:
     if source.black_box:
         raise SettingError(
-            f"A learner trains a copy of the model, and {source.name} cannot be trained: "
+            f"A learner trains a copy of the model, and acclimate has only the outputs of "
+            f"{Path(source.name).name}: "
             "use the learner none, or serve the PyTorch weights."
         )
 

@@ -15,7 +15,9 @@ GATES = load_gates("acclimate.signals")
 _WINDOW, _NEIGHBOURS = 256, 8
 _REACH_POWER = 3
 # From this score on, adaptation may not make an image sure.
-_DOUBTFUL, _SURE = 0.04, 0.8
+_DOUBTFUL, _NOT_SURE = 0.04, 0.79
+# Few known images score more. From here the limit falls further.
+_STRANGE, _LOWEST_LIMIT = 0.25, 0.3
 _TINY = 1e-4
 
 
@@ -76,7 +78,9 @@ def measure_unfamiliarity(bank: Bank, rows: Tensor, answers: Tensor) -> tuple[Te
 def find_limit(own_confidence: Tensor, unfamiliar: Tensor) -> Tensor:
     """The highest confidence that adaptation may give."""
     doubt = (2 * unfamiliar / _DOUBTFUL - 1).clamp(0, 1)
-    return own_confidence.maximum(1 - (1 - _SURE) * doubt - unfamiliar / 2)
+    strangeness = ((unfamiliar - _STRANGE) / (1 - _STRANGE)).clamp_min(0)
+    limit = 1 - (1 - _NOT_SURE) * doubt - (_NOT_SURE - _LOWEST_LIMIT) * strangeness
+    return own_confidence.maximum(limit)
 
 
 def limit_confidence(probabilities: Tensor, limit: Tensor) -> Tensor:

@@ -86,6 +86,6 @@ class StreamFactory:
     def check_method(self, method: str) -> None:
         if self.lacks_features_for(method):
             raise SettingError(
-                f"{method} needs the model's own features, and {self.source.name} gives only its "
+                f"{method} needs the model's own features, and this model gives only its "
                 f"outputs: use {METHOD}."
             )

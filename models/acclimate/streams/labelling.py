@@ -25,7 +25,7 @@ class Labelling:
 
     def identify(self, keys: Collection[str]) -> list[Entry]:
         """The image that each id or name stands for."""
-        logged, entries, missing = self.log.find(keys), [], []
+        logged, entries, missing = self.log.find(keys, self.bank.own_since), [], []
         for key in keys:
             images = logged.get(key, {})
             if key in images:
@@ -42,7 +42,7 @@ class Labelling:
                 missing += [] if images else [repr(key[:64])]
         if missing:
             raise UnknownImageError(
-                f"Unknown or evicted id or name {abridge(missing)}: the stream has no record of it."
+                f"Unknown or evicted id {abridge(missing)}: no image has that id or name."
             )
         return entries
 

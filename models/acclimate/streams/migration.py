@@ -87,7 +87,8 @@ def _carry_settings(known: ClassSettings, moves: Mapping[int, int], count: int) 
             priors[new] = priors.get(new, 0) + known.priors[at]
         if at in known.costs and new >= 0:
             costs[new] = max(costs.get(new, 0), known.costs[at])
-    classes = classes if len(classes) > 1 else []
+    if known.classes and len(classes) < 2:
+        raise LabelError("its setting `classes` would have under two left: change that first")
     if priors and len(known.priors) == len(known.classes or range(known.count)):
         # They leave no share, so an added class is taken to be as rare as the rarest.
         priors = dict.fromkeys(classes or range(count), min(priors.values())) | priors

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from acclimate import SettingError
-from acclimate.options import Options
+from acclimate.options import Options, hide_password
 
 _FILES = ("model", "checkpoint", "labels", "generic")
 _EXTRAS = {"onnx": "onnxruntime", "transformers": "transformers", "video": "cv2"}
@@ -40,6 +40,8 @@ def write_bundle(folder: Path, given: Mapping[str, Any], *, packages: bool) -> N
     """`given` are the model's options that differ from their defaults."""
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise SettingError(f"{folder} is not empty: give a new folder.")
+    if hide_password(model := given.get("model", "")) != model:
+        raise SettingError("A bundle must hold no password: give that --model when you serve.")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as beside:
         (draft := Path(beside, "bundle").absolute()).mkdir()

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
 from itertools import batched
 from pathlib import Path
 from typing import Any
@@ -128,7 +129,9 @@ class _Run:
     def _post_video(self, source: str) -> None:
         name, frames = hide_password(source), videos.read_frames(source, self._plan.fps)
         is_live = videos.is_live(source)
-        named = ((Task(0, f"{name}#{number}", None), pixels) for number, pixels in frames)
+        # A camera's frames are counted anew in each run.
+        start = f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-" * is_live
+        named = ((Task(0, f"{name}#{start}{number}", None), pixels) for number, pixels in frames)
         new = (pair for pair in named if is_live or not self._job.is_done(pair[0].file))
         try:
             for batch in batched(new, 1 if is_live else _FRAMES_A_BATCH, strict=False):
@@ -178,7 +181,7 @@ class _Run:
 
     def _skip(self, name: str, why: str) -> None:
         self._all_read = False
-        click.echo(f"Skipped {_make_printable(name)}: {why}", err=True)
+        click.echo(f"Skipped {_make_printable(hide_password(name))}: {why}", err=True)
 
 
 def _read(task: Task) -> bytes | ImageError:

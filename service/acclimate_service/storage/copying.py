@@ -114,7 +114,9 @@ def _check_models(identity: str, migration: Migration) -> bool:
             f"The store's features are from {' with '.join(old['models'][1:])}, and no pixels are "
             "stored to make others: give that as --generic."
         )
-    return bool(old["weights"] != new["weights"] or migration.renames)
+    # The same fingerprint does not show that weights which cannot be seen are the same.
+    is_hidden = migration.factory.source.black_box
+    return bool(old["weights"] != new["weights"] or migration.renames or is_hidden)
 
 
 def _check_room(old: Store, new: Store, identity: str, names: str | None) -> None:
