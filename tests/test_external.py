@@ -207,7 +207,7 @@ def test_a_server_that_takes_files_gets_them_as_they_came(toy, source, hosted):
             host.url, labels=CLASSES, generic=toy["generic"], precision="fp32"
         )
         assert list_answers(adapter.predict(IMAGES)) == hosted
-    assert adapter.model().weights == "version 10"
+    assert (adapter.model().model, adapter.model().weights) == ("m", "version 10")
 
 
 def test_a_failing_model_server_is_named_and_harms_nothing(toy, source, tmp_path):

@@ -4,11 +4,15 @@ import json
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import click
 from tqdm import tqdm
 
+from acclimate.bank.probe import Probe
+from acclimate.options import GENERIC
+from benchmarks.specialist_streams import shuffled_cases
 from benchmarks.features import FeatureCache, assets_option, cache_option
 from benchmarks.fit_gates import predictors, trust
 from benchmarks.results import start_workers
@@ -41,6 +45,9 @@ def main(assets: Path, cache: Path) -> None:
     text = json.dumps(_fit(gathered), indent=2)
     Path(str(files("acclimate.methods.consensus") / "gates.json")).write_text(text + "\n")
     click.echo(text)
+    references = (case.encode_reference(features, [GENERIC]) for case in shuffled_cases())
+    margins = {probe.source_margin or 0.0 for each in references if (probe := Probe.find(each))}
+    click.echo(f"usual_margin: {median(margins):.0f}")
     trades = {each.trade for examples in gathered.values() for each in examples}
     (cache / LEFT_OUT).write_text(json.dumps({each: _fit(gathered, each) for each in trades}))
 

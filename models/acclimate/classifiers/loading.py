@@ -102,6 +102,8 @@ def load_source(options: ModelOptions) -> SourceModel:
     else:
         loaded = _find(os.fspath(model), options)
     assert name is not None
+    if loaded.origin == "remote":
+        name = name.partition("/models/")[2].partition("/")[0]
     stating = Path(checkpoint).name if checkpoint else name
     settled, assumed = loaded.settle_preprocessing(stating, options.preprocessing)
     settled, (reading, class_count, width) = _probe(name, loaded, settled, options.outputs)

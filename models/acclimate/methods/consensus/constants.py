@@ -29,6 +29,8 @@ class Constants:
     """The evenness of the answers above which an unshifted stream gets the probe."""
     largest_margin: float = 3.0
     """In an ensemble, the model's logits are scaled down to this."""
+    usual_margin: float = 8.0
+    """A source's on its reference, where that has no scores. `fit_gates` prints the benchmarks'."""
 
     least_trust: float = 0.3
     """Less counts as none, since it would change answers almost at random."""

@@ -130,7 +130,7 @@ def _propose_probes(
         is_balanced=len(probe.classes) == bank.logits.shape[1],
         offset=(scale * frozen + probed).mean(0),
     )
-    own_margin = probe.source_margin or measure_margin(frozen)
+    own_margin = probe.source_margin or constants.usual_margin
     statistics = {
         "margin_gain": margin_gain,
         "margin_left": math.log(measure_margin(centred) / own_margin),
