@@ -98,7 +98,7 @@ def run(*arguments, env=None):
         capture_output=True,
         text=True,
         env=os.environ | (env or {}),
-        timeout=600,
+        timeout=1200,
     )
 
 

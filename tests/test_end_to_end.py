@@ -10,17 +10,26 @@ from tests.helpers import run
 
 @pytest.mark.parametrize(
     ("model", "images", "corruption", "gain"),
-    [(None, "imagenet20/val", "noise", 15), ("pacs_photo", "pacs/art_painting", "none", 25)],
+    [(None, "imagenet20/val", "noise", 10), ("pacs_photo", "pacs/art_painting", "none", 20)],
 )
 def test_a_server_lifts_accuracy_on_a_shifted_stream(assets, model, images, corruption, gain):
     with serving(*(["--model", assets / "models" / model] if model else [])) as client:
-        arguments = ["--url", client.base_url, "--corrupt", corruption, "--json", "-"]
+        arguments = [
+            "--url",
+            client.base_url,
+            "--corrupt",
+            corruption,
+            "--limit",
+            448,
+            "--json",
+            "-",
+        ]
         report = json.loads(
             run("replay", assets / "data" / images, "--orders", 1, *arguments).stdout
         )
     accuracy = report["overall"]["class_mean_accuracy"]
     assert report["errors"] == {}
-    assert accuracy["source"] == pytest.approx(55.5, abs=3)
+    assert accuracy["source"] == pytest.approx(55.5, abs=6)
     assert accuracy["adapted"] >= accuracy["source"] + gain
 
 

@@ -72,3 +72,9 @@ def test_blood_cells_under_a_colour_cast(measure, reference):
 def test_robust_knn_matches_its_reference_figure(measure):
     _, papers = measure(MODEL, FLICKR, setup=Setup("robust-knn"))
     assert papers.class_mean == pytest.approx(29.8, abs=3)
+
+
+def test_true_priors_help_an_adapted_stream(measure):
+    _, alone = measure("pacs_photo", CARTOON, in_turn("rsut"))
+    _, told = measure("pacs_photo", CARTOON, in_turn("rsut"), replace(DEFAULT, knows=("priors",)))
+    assert told.plain > alone.plain + 5

@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 from acclimate.bank.probe import Probe
 from acclimate.options import GENERIC
-from benchmarks.specialist_streams import shuffled_cases
 from benchmarks.features import FeatureCache, assets_option, cache_option
 from benchmarks.fit_gates import predictors, trust
 from benchmarks.results import start_workers
 from benchmarks.scoring import LEFT_OUT
+from benchmarks.specialist_streams import shuffled_cases
 
 # The benchmarks use 0, 1 and 2.
 _SEEDS = {predictors: (3, 4), trust: (3,)}

@@ -104,9 +104,6 @@ class Bank:
     revision = Column()
     """Rises whenever the row's logits or features change, so that a store knows what to write."""
 
-    priors: Sequence[float] | None = None
-    """The classes' expected shares. Only a view has them."""
-
     def __init__(self, capacity: int, reference: Reference | None = None) -> None:
         self.capacity = capacity
         self.reference = reference

@@ -30,15 +30,13 @@ class LearnedView(_View):
 
 
 class ClassView(_View):
-    """As if the model had only these classes, numbered from 0, and expected in these shares."""
+    """As if the model had only these classes, numbered from 0."""
 
     apply_labels = Bank.apply_labels
 
-    def __init__(
-        self, bank: BankView, classes: Sequence[int], priors: Sequence[float] | None
-    ) -> None:
+    def __init__(self, bank: BankView, classes: Sequence[int]) -> None:
         super().__init__(bank)
-        self._classes, self.priors = classes, priors
+        self._classes = classes
 
     @property
     def logits(self) -> Tensor:

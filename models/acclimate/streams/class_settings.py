@@ -80,9 +80,7 @@ class ClassSettings:
 
     def view(self, bank: BankView) -> BankView:
         """What a method should read. `widen` turns its answers back."""
-        if not (self.classes or self.priors):
-            return bank
-        return ClassView(bank, self._possible, self._list_shares() if self.priors else None)
+        return ClassView(bank, self.classes) if self.classes else bank
 
     def narrow(self, scores: Tensor) -> Tensor:
         return scores[:, list(self.classes)] if self.classes else scores

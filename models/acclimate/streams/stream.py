@@ -114,10 +114,7 @@ class Stream:
         self._use_overrides(overrides)
         if learner:
             self._unused_learners = {}
-        if (known.classes, known.priors) != (
-            self.class_settings.classes,
-            self.class_settings.priors,
-        ):
+        if known.classes != self.class_settings.classes:
             self.methods = {}
         self.class_settings, self.monitor.classes = known, known.classes
         if self.harm and given.get("shadow", True) is not True:

@@ -140,7 +140,7 @@ class Consensus(Method):
         if not statistics.fit_share:
             return refit
         beliefs = Beliefs(features, self._evidence[rows])
-        fit, scores = Fit.train(beliefs, len(window), statistics.balance, constants, bank.priors)
+        fit, scores = Fit.train(beliefs, len(window), statistics.balance, constants)
         return replace(refit, fit=fit, runs=Runs.find(scores[-len(window) :].argmax(1)))
 
     def _update_evidence(

@@ -1,6 +1,6 @@
 """Finds the classes' clusters: fit the rows' beliefs from generic features, sharpen, and repeat."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -36,25 +36,14 @@ class Fit:
 
     @classmethod
     def train(
-        cls,
-        rows: Beliefs,
-        window: int,
-        balance: float,
-        constants: Constants,
-        priors: Sequence[float] | None = None,
+        cls, rows: Beliefs, window: int, balance: float, constants: Constants
     ) -> tuple[Self, Tensor]:
-        """Classes are evened out over the last `window` rows, or brought to their `priors`.
-
-        Also returns the rows' scores.
-        """
+        """Classes are evened out over the last `window` rows. Also returns the rows' scores."""
         ridge, inputs = Ridge.prepare(rows.features, constants.ridge)
         rounds = []
-        expected = rows.evidence.new_tensor(priors) * len(priors) if priors else 1.0
 
         def regress(_: int, targets: Tensor) -> Tensor:
-            class_weights = (
-                targets[-window:].mean(0) / expected + constants.rare_share
-            ) ** -balance
+            class_weights = (targets[-window:].mean(0) + constants.rare_share) ** -balance
             weights, intercept = ridge.solve(inputs, normalize(targets * class_weights, p=1))
             rounds.append(Round(class_weights, weights, intercept))
             return multiply(inputs, weights).add_(intercept)
