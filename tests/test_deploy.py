@@ -199,7 +199,8 @@ def test_the_stack_runs_on_its_own_settings_and_fills_the_dashboard(imagenette, 
             filled = expression.replace("$__rate_interval", "5m").replace("$stream", ".*")
             wait_until(lambda filled=filled: query(filled), 20)
         rules = (ROOT / "deploy/prometheus/alerts.yml").read_text()
-        assert not [name for name in set(re.findall(r"acclimate_\w+", rules)) if not query(name)]
+        for name in set(re.findall(r"acclimate_\w+", rules)):
+            wait_until(lambda name=name: query(name), 20)
     assert '"level": "warning"' not in (tmp_path / "log").read_text()
 
 

@@ -171,7 +171,7 @@ def test_links_lead_somewhere_and_named_benchmarks_exist(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
             ]
-    for line in re.findall(r"`(python -m benchmarks\S* [^`]*)`", page.read_text()):
+    for line in re.findall(r"`(python -m benchmarks[\w.]* [^`]*)`", page.read_text()):
         run_line(line, "")
 
 

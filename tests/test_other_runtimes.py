@@ -58,7 +58,7 @@ def test_a_served_onnx_file_answers_as_onnx_runtime_does(onnx_file, tiny, adapte
             each["source"] for each in http.post("/predict", files=form).json()["predictions"]
         ]
         assert http.get("/model").json()["labels"] == CLASSES
-        for setting, reason in (({"method": "knn"}, "features"), ({"learner": "tent"}, "trained")):
+        for setting, reason in (({"method": "knn"}, "features"), ({"learner": "tent"}, "trains")):
             refusal = http.put("/streams/default", json=setting)
             assert (refusal.status_code, reason in refusal.json()["detail"]) == (422, True)
     found = [(each["class_index"], each["confidence"]) for each in sources]

@@ -69,7 +69,7 @@ class JsonBody(Strict):
 # FastAPI cannot derive a body that has three forms.
 _FILE = {"type": "string", "format": "binary"}
 _FIELDS = [each.name for each in fields(Metadata)]
-_TEXTS = {"type": "array", "items": {"type": "string"}}
+_LIST = {"type": "string", "default": "", "description": "A JSON list, with an item per image."}
 REQUEST_BODY: dict[str, Any] = {
     "required": True,
     "content": {
@@ -78,7 +78,7 @@ REQUEST_BODY: dict[str, Any] = {
                 "type": "object",
                 "required": ["images"],
                 "properties": {"images": {"type": "array", "items": _FILE}}
-                | dict.fromkeys(_FIELDS, _TEXTS),
+                | dict.fromkeys(_FIELDS, _LIST),
             }
         },
         "application/json": {"schema": JsonBody.model_json_schema()},
@@ -151,7 +151,9 @@ async def _read_form(request: Request, scores: int) -> Uploads:
                 uploads.append(Upload(ImageError("text, not a file (with curl, put @ before it)")))
     finally:
         await form.close()
-    return Uploads(uploads, {field: _read_field(field, each) for field, each in texts.items()})
+    # A web form sends its empty fields too.
+    filled = {field: each for field, each in texts.items() if any(each)}
+    return Uploads(uploads, {field: _read_field(field, each) for field, each in filled.items()})
 
 
 def _read_field(field: str, texts: list[str]) -> Any:
