@@ -226,11 +226,15 @@ class Bank:
             )
         ]
 
+    def read_labels(self) -> Tensor:
+        """A copy of `label`, with `OF_NO_CLASS` for the images labelled unknown."""
+        return self.label.masked_fill(self.is_unknown, OF_NO_CLASS)
+
     def set_labels(self, classes: Mapping[str, int | None]) -> None:
         """Sets or withdraws the labels of stored images: all of them, or none."""
         if not classes:
             return
-        labels = self.label.masked_fill(self.is_unknown, OF_NO_CLASS)
+        labels = self.read_labels()
         labels[[self._rows[id_] for id_ in classes]] = labels.new_tensor(
             [UNLABELLED if index is None else index for index in classes.values()]
         )

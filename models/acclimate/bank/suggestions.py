@@ -11,8 +11,6 @@ _FEWEST_CANDIDATES = 128
 
 def suggest_rows(bank: Bank, count: int) -> list[int]:
     """Each pick is near the most doubtful recent rows that no label or earlier pick is near."""
-    if not bank:
-        return []
     if not bank.has_evidence:
         return []
     rows, labelled = bank.newest(max(_FEWEST_CANDIDATES, 4 * count)), bank.is_labelled

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from acclimate.bank import OF_NO_CLASS, UNLABELLED, Bank
+from acclimate.bank import UNLABELLED, Bank
 from acclimate.bank.retention import limit_awaited
 from acclimate.signals.confidence_sequence import bound_mean
 from acclimate.types import ClassRecall, Gain, MeasuredAccuracy
@@ -27,7 +27,7 @@ class Audit:
     def __init__(self, bank: Bank, late: Tensor | None = None) -> None:
         """`late` is an `AnswerLog.late_table`. Those images follow the bank's rows."""
         self._bank = bank
-        label = bank.label.masked_fill(bank.is_unknown, OF_NO_CLASS)
+        label = bank.read_labels()
         table = torch.stack([bank.logits.argmax(1), bank.first_adapted, bank.arrival, label], 1)
         if late is not None and len(late):
             table = torch.cat([table, late[late[:, 2] >= bank.own_since].to(table.device)])

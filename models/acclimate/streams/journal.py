@@ -9,7 +9,7 @@ from typing import Any, Self
 import safetensors
 import torch
 
-from acclimate.bank import State
+from acclimate.bank import State, answer_log
 from acclimate.errors import SettingError, StateError, first_line
 from acclimate.streams.records import join_rows, list_layout, pack, split_rows, unpack
 from acclimate.streams.stream import Stream
@@ -19,7 +19,7 @@ type Changes = dict[str, bytes | None]
 """New contents, by part. None removes the part."""
 _FITS = ("method/", "learned-method/")
 _WEIGHTS = ("learner", "weights/", "unused-")
-_PROMPT = ("monitor", "answers/")
+_PROMPT = ("monitor", answer_log.PART)
 _SMALL_FIT_BYTES = 2**20
 _CPU = torch.device("cpu")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from acclimate.bank import OF_NO_CLASS, UNLABELLED, Bank
+from acclimate.bank import UNLABELLED, Bank
 from acclimate.bank.answer_log import AnswerLog, Entry
 from acclimate.errors import FeedbackError, UnknownImageError, abridge
 
@@ -71,7 +71,7 @@ class Labelling:
         bank = self.bank
         found = [(each.arrival, each.id, each.late_label or 0) for each in self.log.late]
         if bank:
-            labels = bank.label.masked_fill(bank.is_unknown, OF_NO_CLASS).tolist()
+            labels = bank.read_labels().tolist()
             rows = zip(bank.arrival.tolist(), bank.ids, labels, strict=True)
             found += [row for row in rows if row[2] != UNLABELLED]
         names = {id_: each.name for id_, each in self.log.labelled.items()}

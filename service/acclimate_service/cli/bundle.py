@@ -17,7 +17,7 @@ from typing import Any
 from acclimate import SettingError
 from acclimate.options import Options, hide_password
 
-_FILES = ("model", "checkpoint", "labels", "generic")
+_FILES = ("model", "checkpoint", "labels")
 _EXTRAS = {"onnx": "onnxruntime", "transformers": "transformers", "video": "cv2"}
 _BESIDE_ONNX = ("config.json", "preprocessor_config.json")
 _SCRIPT = """#!/bin/sh

@@ -122,8 +122,9 @@ class _Run:
                 answered = list(self._answer(batch, list(readers.map(_read, batch))))
                 if self._plan.out:
                     self._write([text for _, text in answered])
-                for task, text in () if self._plan.out else answered:
-                    self._job.note_answer(task.number, text)
+                else:
+                    for task, text in answered:
+                        self._job.note_answer(task.number, text)
                 bar.update(len(batch))
 
     def _post_video(self, source: str) -> None:
