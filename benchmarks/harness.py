@@ -27,9 +27,12 @@ from acclimate.learners.online import CreateLearner
 from acclimate.options import BANK_CAPACITY, METHOD, ModelOptions, StreamSettings
 from acclimate.streams import StreamManager
 from acclimate.streams.stream import Stream, StreamConfig
+from acclimate.streams.student import Tuning
 from acclimate_service.settings import Settings
 from acclimate_service.storage.opening import open_pool
 from acclimate_service.storage.pool import DurablePool
+
+_TUNING = Tuning()
 
 
 def load_model(model: Any, **options: Any) -> SourceModel:
@@ -43,6 +46,7 @@ def new_stream(
     reference: Reference | None = None,
     renormaliser: Renormaliser | None = None,
     class_names: Sequence[str] = (),
+    shortcut: Tuning | None = _TUNING,
     **settings: Any,
 ) -> Stream:
     """One that takes features, with no models behind it."""
@@ -54,6 +58,7 @@ def new_stream(
         create_learner=create_learner,
         reference=reference,
         renormaliser=renormaliser,
+        shortcut=shortcut,
     )
     return Stream("test", config)
 

@@ -2,16 +2,19 @@
 
 import json
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from statistics import mean
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from acclimate.bank import SKIPPED
 from acclimate.bank.suggestions import suggest_rows
 from acclimate.methods.consensus import Consensus
 from acclimate.methods.consensus.constants import Constants
 from acclimate.options import GENERIC, METHODS
+from acclimate.streams.student import Tuning
 from acclimate_service.cli.replay.details import measure_calibration
 from acclimate_service.cli.replay.feedback import Feedback, Labeller
 from acclimate_service.cli.replay.report import class_mean
@@ -22,6 +25,7 @@ from benchmarks.streams import Case
 from benchmarks.variants import register_variant
 
 LEFT_OUT = "gates-left-out.json"
+_END = 128
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Setup:
     knows: tuple[str, ...] = ()
     """Which of `classes` and `priors` the stream is told."""
     renormalise: bool = True
+    shortcut: Tuning | None = field(default_factory=Tuning)
     left_out: bool = False
     """Whether the gates are those that were fitted without the stream's data set."""
     constants: tuple[tuple[str, Any], ...] = ()
@@ -49,6 +54,9 @@ class Score:
     plain: float
     calibration_error: float
     rarest_recall: float = 0.0
+    skipped: float = 0.0
+    """Per cent of all the images."""
+    skipped_at_end: float = 0.0
 
 
 def play(features: FeatureCache, case: Case, setup: Setup, seed: int) -> Score:
@@ -62,6 +70,7 @@ def play(features: FeatureCache, case: Case, setup: Setup, seed: int) -> Score:
         if setup.renormalise and images.crops
         else None,
         class_names=list(map(str, range(images.logits.shape[1]))),
+        shortcut=setup.shortcut,
     )
     present, sizes = truth.unique(return_counts=True)
     known = {
@@ -70,10 +79,11 @@ def play(features: FeatureCache, case: Case, setup: Setup, seed: int) -> Score:
     }
     stream.configure({name: known[name] for name in {*setup.knows, "classes"} if setup.knows})
     labeller = Labeller(setup.feedback, classes=images.logits.shape[1], seed=seed)
-    answers, rng = [], random.Random(seed)
+    answers, skipped, rng = [], list[bool](), random.Random(seed)
     for positions in torch.arange(len(images)).split(setup.batch_size):
         batch = images.select(positions.tolist())
         answers.append(stream.answer(batch).probabilities)
+        skipped += (stream.bank.route[stream.bank.find_rows(batch.ids)] == SKIPPED).tolist()
         seen = list(zip(batch.ids, truth[positions].tolist(), strict=True))
         if due := labeller.watch(stream.name, seen):
             if setup.labels_at_random:
@@ -82,7 +92,11 @@ def play(features: FeatureCache, case: Case, setup: Setup, seed: int) -> Score:
                 ids = [stream.bank.ids[row] for row in suggest_rows(stream.bank, due)]
             stream.bank.set_labels(labeller.label(ids))
     last = -case.scored_last
-    return score(torch.cat(answers)[scored][last:], truth[scored][last:])
+    return replace(
+        score(torch.cat(answers)[scored][last:], truth[scored][last:]),
+        skipped=100 * mean(skipped),
+        skipped_at_end=100 * mean(skipped[-_END:]),
+    )
 
 
 def _name_method(features: FeatureCache, setup: Setup, trade: str) -> str:

@@ -13,7 +13,6 @@ from benchmarks.features import FeatureCache, ImageSet
 from benchmarks.streams import Case
 
 NO_CLASS = -1
-_LONGEST = 480
 _STRANGERS = {
     "tight": [
         ImageSet("imagenet20/val", classes=("n03445777", "n03888257")),
@@ -29,6 +28,7 @@ _STRANGERS = {
 class WithStrangers(Case):
     share: float = 0.2
     """Of the images, those of the last set."""
+    longest: int = 480
 
     def build(
         self, features: FeatureCache, generics: Sequence[str], seed: int
@@ -40,7 +40,7 @@ class WithStrangers(Case):
         if known.crops:
             strange = replace(strange, crops=features.crops(self.sets[1], self.model).unbind())
         rng, room = random.Random(seed), len(known) / max(1 - self.share, 1e-9)
-        total = min(_LONGEST, len(strange) / self.share, room)
+        total = min(self.longest, len(strange) / self.share, room)
         sent = list(range(round(total * (1 - self.share))))
         sent += rng.sample(range(len(known), len(known) + len(strange)), int(total * self.share))
         rng.shuffle(sent)

@@ -3,14 +3,18 @@
 import pytest
 
 from acclimate import Adapter, options
+from acclimate.streams import factory
 from acclimate.streams.journal import Journal
 from acclimate.types import StreamKey
 from tests.helpers import encoded, picture, with_crops
 
 
 def check_against_the_cpu(model, generic, device):
-    there, here = (list(_play(model, generic, each)) for each in (device, "cpu"))
-    assert there == pytest.approx(here, abs=0.02)
+    here = list(_play(model, generic, "cpu"))
+    assert list(_play(model, generic, device)) == pytest.approx(here, abs=0.02)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(factory, "_MOST_ROWS_ON_THE_HOST", 0)
+        assert list(_play(model, generic, device)) == pytest.approx(here, abs=0.02)
 
 
 def _play(model, generic, device):
@@ -20,7 +24,9 @@ def _play(model, generic, device):
     for method in options.METHODS:
         adapter.configure(method, method=method)
         for seed in range(6):
-            batch = with_crops(encoded(64, seed, classes=3, device=device))
+            batch = with_crops(
+                encoded(64, seed, classes=3, device=adapter.manager.factory.bank_device)
+            )
             if seed > 2:
                 batch = batch.select(sorted(range(64), key=lambda at: at % 3))
             answers = adapter.manager.answer(

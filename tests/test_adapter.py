@@ -99,8 +99,8 @@ def test_the_library_needs_none_of_the_services_packages(tiny):
     }
 
 
-def test_no_tensor_is_left_behind_on_a_pretend_gpu(tiny):
-    program = [sys.executable, "-m", "tests.second_device", *tiny.values()]
+def test_a_pretend_gpu_has_every_tensor_and_is_waited_for_twice_at_most(tiny, toy):
+    program = [sys.executable, "-m", "tests.second_device", *tiny.values(), *toy.values()]
     subprocess.run(program, check=True, cwd=Path(__file__).parents[1])
 
 

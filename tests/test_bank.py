@@ -61,7 +61,7 @@ def test_a_frozen_camera_does_not_take_over_the_bank():
 
 
 def test_frames_that_came_first_are_recognised_later():
-    stream = new_stream()
+    stream = new_stream(shortcut=None)
     answer(stream, frames_of(encoded(1, seed=1), 300), 10)
     answer(stream, encoded(100), 10)
     assert stream.bank.is_near_duplicate.tolist() == [False] + [True] * 299 + [False] * 100

@@ -20,11 +20,13 @@ from acclimate.classifiers.loading import load_generic
 from acclimate.engines import cache, choice, graphs
 from acclimate.engines.eager import EagerEngine
 from acclimate.engines.int8_convolutions import quantise_convolutions
+from acclimate.engines.watched import WatchedEngine
 from acclimate.imaging import decode_image
 from acclimate.imaging.device_crops import Canvas
 from acclimate.imaging.synthetic import draw_check_crops
-from benchmarks.harness import load_model
+from benchmarks.harness import load_model, wait_until
 from tests.helpers import DEVICES, needs_cuda, picture, pictures
+from tests.toy import clustered
 
 CPU = torch.device("cpu")
 ALL_ENGINES = [
@@ -238,3 +240,69 @@ def test_running_out_of_memory_splits_the_batch(tiny):
     )
     images = pictures(*range(11))
     assert adapter.predict(images) == [adapter.predict(image)[0] for image in images]
+
+
+class Swappable(EagerEngine):
+    """Stands for int8. While it `is_broken`, it swaps the classes round."""
+
+    is_broken = False
+
+    def forward(self, crops):
+        logits, features = super().forward(crops)
+        return [logits.roll(int(self.is_broken), 1), features]
+
+
+def serve_and_check(engine, seeds):
+    for image in clustered(seeds):
+        engine.run(engine._model.preprocessing.crop(image)[None])
+        engine._checker.submit(int).result()
+
+
+@pytest.fixture
+def watch(toy, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCLIMATE_CACHE", str(tmp_path))
+    model = load_model(toy["model"])
+
+    def start(*, is_proven, is_broken=False):
+        fast, plain = Swappable(model, CPU, "int8"), EagerEngine(model, CPU, "fp32")
+        fast.is_broken = is_broken
+        return WatchedEngine(model, fast, None if is_proven else plain), fast
+
+    return start
+
+
+def test_real_images_can_admit_int8_and_a_restart_remembers(watch):
+    engine, _ = watch(is_proven=False)
+    serve_and_check(engine, range(63))
+    assert engine.precision == "fp32"
+    serve_and_check(engine, [63])
+    assert engine.precision == watch(is_proven=False)[0].precision == "int8"
+
+
+def test_int8_that_fails_its_trial_never_serves(watch):
+    engine, _ = watch(is_proven=False, is_broken=True)
+    serve_and_check(engine, range(70))
+    assert engine.precision == "fp32"
+
+
+def test_int8_that_goes_wrong_while_serving_steps_down(watch, caplog):
+    engine, fast = watch(is_proven=False)
+    serve_and_check(engine, range(64))
+    crop = engine._model.preprocessing.crop(*clustered([1]))[None]
+    right, fast.is_broken = engine.run(crop)[0], True
+    assert not engine.run(crop)[0].allclose(right, atol=0.01)
+    serve_and_check(engine, range(100))
+    assert engine.run(crop)[0].allclose(right, atol=1e-4)
+    assert "so it runs in fp32" in caplog.text
+    assert watch(is_proven=False)[0].precision == "fp32"
+
+
+def test_auto_gives_int8_a_trial_where_made_up_pictures_refuse_it(toy, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCLIMATE_CACHE", str(tmp_path))
+    monkeypatch.setitem(choice.ENGINES, "cpu", [("int8", f"{__name__}:Swappable")])
+    monkeypatch.setattr(choice, "measure_agreement", lambda *outputs: 0.5)
+    adapter = acclimate.Adapter(**toy)
+    assert adapter.model().precision == "fp32"
+    adapter.predict(clustered(range(64)))
+    wait_until(lambda: adapter.model().precision == "int8")
+    assert adapter.model().shadow_engine == "fp32 (PyTorch)"

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import threading
 
 import httpx
@@ -113,6 +114,37 @@ def test_waiting_requests_share_a_pass_and_keep_their_own_answers(pipeline):
         ids = [pipeline.adapter.manager.encoder.prepare(image).id for image in images]
         assert [prediction.id for prediction in result] == ids
     assert {s.name: s.bank_size for s in pipeline.adapter.streams()} == {"a": 3, "b": 1}
+
+
+def test_one_image_does_not_wait_for_another_streams_bulk(pipeline):
+    pipeline.admission.waiting.limit = 100
+    encoder, batches = pipeline.manager.encoder, []
+    encode = encoder.encode
+    encoder.encode = lambda images, lazy: batches.append([i.id for i in images]) or encode(images)
+    bulk, (single,) = send_together(pipeline, [("a", pictures(*range(40))), ("b", pictures(50))])
+    assert [single.id in ids for ids in batches].index(True) <= 2 < len(batches) - 5
+    assert [each.id for each in bulk] == [encoder.prepare(p).id for p in pictures(*range(40))]
+
+
+def test_one_image_does_not_wait_for_another_streams_decoding(pipeline):
+    gate = Gate()
+
+    class Slow(io.BytesIO):
+        def read(self, *size):
+            gate.pass_through()
+            return super().read(*size)
+
+    async def send():
+        bulk = post(pipeline, "a", [Slow(saved(each)) for each in pictures(*range(7))])
+        await until(gate.reached.is_set)
+        try:
+            async with asyncio.timeout(30):
+                return await post(pipeline, "b", pictures(50))
+        finally:
+            gate.opened.set()
+            await bulk
+
+    assert len(asyncio.run(send())) == 1
 
 
 def test_a_deletion_does_not_overtake_a_batch_that_is_still_being_encoded(pipeline):

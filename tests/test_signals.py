@@ -11,15 +11,18 @@ from torch.nn.functional import normalize
 
 from acclimate.bank import OF_NO_CLASS
 from acclimate.signals.bank_map import lay_out
+from acclimate.streams.student import Tuning
 from acclimate_service.cli.replay.details import measure_auroc
 from benchmarks.harness import serving
 from tests.helpers import answer, encoded, files, new_stream
 from tests.test_ensemble import as_reference
 
 
-def shifted(images, by):
-    direction = normalize(torch.ones(1, images.generic_features.shape[1]))
-    return replace(images, generic_features=normalize(images.generic_features + by * direction))
+def shifted(images, by, features=("generic_features",)):
+    def shift(old):
+        return normalize(old + by * normalize(torch.ones_like(old)))
+
+    return replace(images, **{name: shift(getattr(images, name)) for name in features})
 
 
 def shuffled(count, seed):
@@ -27,12 +30,17 @@ def shuffled(count, seed):
     return encoded(count, seed).select(order.tolist())
 
 
-@settings(max_examples=12)
+@pytest.mark.parametrize("skips", [False, True])
+@settings(max_examples=8)
 @given(st.integers(0, 10**6), st.integers(150, 700), st.sampled_from([3, 32, 100]))
-def test_each_change_is_flagged_once_and_soon_and_the_distance_returns(seed, steady, batch_size):
-    stream, distances = new_stream("source", capacity=512), []
+def test_each_change_is_flagged_once_and_soon_and_the_distance_returns(
+    skips, seed, steady, batch_size
+):
+    stream, distances = new_stream("source", capacity=512, shortcut=Tuning() if skips else None), []
+    # What the source cannot see is noticed later while only a sample reaches the extractor.
+    features = ("generic_features", "source_features")[: 1 + skips]
     for step, (count, by) in enumerate([(steady, 0), (400, 0.5), (400, 0)]):
-        answer(stream, shifted(shuffled(count, seed + step), by), batch_size)
+        answer(stream, shifted(shuffled(count, seed + step), by, features), batch_size)
         distances.append(stream.describe().signals.drift.distance)
     first, second = stream.describe().signals.drift.change_points
     assert 0 < first - steady <= 200
@@ -131,7 +139,9 @@ def with_strangers(spread):
 @pytest.mark.parametrize("spread", [0.8, 10], ids=["tight", "scattered"])
 @pytest.mark.parametrize("reference", [None, as_reference(list(range(200)))])
 def test_images_of_no_class_stand_out_and_do_not_become_sure(spread, reference):
-    stream, (images, is_stranger) = new_stream(reference=reference), with_strangers(spread)
+    # Only the extractor can tell these strangers. test_shortcut.py has some that the source can.
+    stream = new_stream(reference=reference, shortcut=None)
+    images, is_stranger = with_strangers(spread)
     is_sure = answer(stream, images, 32).amax(1) > 0.8
     assert is_sure[is_stranger].float().mean() <= 0.1
     was_sure = images.logits.softmax(1).amax(1) > 0.8

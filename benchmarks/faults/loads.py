@@ -6,30 +6,33 @@ import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import httpx
 import numpy as np
 
 from benchmarks.faults.pictures import draw_file
 from benchmarks.harness import Server, as_form, measure_resident_mb
-from benchmarks.speed.servers import Running, post_to_acclimate
-from benchmarks.speed.traffic import Traffic, Workload
+from benchmarks.speed.scenes import File
+from benchmarks.speed.servers import reach_acclimate
+from benchmarks.speed.traffic import Traffic
+
+_IMAGES = 8
 
 
 async def overload(server: Server, seconds: float) -> dict[str, object]:
-    rng, workload = random.Random(0), Workload("overload", bank="empty")
+    rng = random.Random(0)
     files = [draw_file(rng, (400, 300)) for _ in range(4096)]
-    running = Running(server.process.pid, partial(post_to_acclimate, server.base_url))
-    measure = Traffic(running, workload, files).measure
-    calm = await measure(seconds=4, clients=4, images_a_second=8)
+    running = reach_acclimate(server)
+    async with Traffic.open(running, "calm", list(map(File, files))) as traffic:
+        await traffic.saturate(_IMAGES, clients=4, seconds=1)
+        calm = await traffic.saturate(_IMAGES, clients=4, seconds=4)
     # A collection in this process would be timed as the server's delay.
     gc.freeze()
-    statuses, latencies, probes, memory = Counter[int](), [], [], [calm.peak_mb]
+    statuses, latencies, probes, memory = Counter[int](), [], [], [measure_resident_mb(running.pid)]
 
     async def post_at(due: float) -> None:
         await asyncio.sleep(due - time.perf_counter())
-        request = running.post("overload", rng.sample(files, workload.images))
+        request = running.post("overload", rng.sample(files, _IMAGES))
         request.read()
         # A client each: one pool of hundreds of connections would be the bottleneck.
         async with httpx.AsyncClient(timeout=300, verify=False) as client:
@@ -43,12 +46,12 @@ async def overload(server: Server, seconds: float) -> dict[str, object]:
             memory.append(measure_resident_mb(running.pid))
             time.sleep(0.2)
 
-    started, interval = time.perf_counter() + 0.5, workload.images / calm.images_a_second / 10
+    started, interval = time.perf_counter() + 0.5, _IMAGES / calm / 10
     posts = map(post_at, started + np.arange(0, seconds, interval))
     await asyncio.gather(asyncio.to_thread(watch, started + seconds), *posts)
     slowest = {code: max(s for status, s in latencies if status == code) for code in statuses}
     return {
-        "sustainable images a second": round(calm.images_a_second),
+        "sustainable images a second": round(calm),
         "replies": dict(statuses),
         "slowest reply, s": {code: round(float(each), 2) for code, each in slowest.items()},
         "probes, ms (p50, p99, slowest)": np.percentile(probes, [50, 99, 100]).round(3) * 1000,

@@ -57,7 +57,7 @@ def gather(features: FeatureCache, number: int) -> list[Example]:
         if group == "just after a change" and not 0 < stream.images - changes_at <= WINDOW:
             continue
         assert signals
-        rows = RecentAnswers(bank, ()).rows
+        rows = RecentAnswers(bank, ()).sampled
         truth = np.array([classes[bank.ids[row]] for row in rows.tolist()])
         bases: Sequence[Basis | None] = find_bases(bank, rows, signals.drift.distance) or [None] * 2
         for basis, answers in zip(

@@ -28,7 +28,7 @@ def play(
         [] if case.sets[0].trade == FLICKR.trade else [case.encode_reference(features, [GENERIC])]
     )
     for reference in (None, *references):
-        stream = new_stream(reference=reference, renormaliser=renormaliser)
+        stream = new_stream(reference=reference, renormaliser=renormaliser, shortcut=None)
         for positions in torch.arange(len(images))[:longest].split(_BATCH_SIZE):
             stream.answer(batch := images.select(positions.tolist()))
             yield stream, stream.bank.find_rows(batch.ids), classes

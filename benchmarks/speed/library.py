@@ -7,11 +7,14 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import timm
 import torch
 from PIL import Image
+from timm.models import save_for_hf
 from torch.nn.functional import normalize
 from torchvision import transforms
 
@@ -33,20 +36,30 @@ def time_call(work: Callable[[], object], repeats: int = 1) -> float:
     return sum(seconds[1:]) / repeats
 
 
-def time_library(adapter: Adapter, files: Sequence[bytes], stream: str) -> Iterator[list[str]]:
-    """Images a second. `stream` has a full bank, and has seen none of the files."""
+def time_library(adapter: Adapter, files: Sequence[bytes]) -> Iterator[list[str]]:
+    """Images per second, on distinct files."""
     encoder, unseen = adapter.manager.encoder, iter(files)
     size, repeats = (256, 1) if encoder.device.type == "cuda" else (32, 6)
     prepared = [encoder.prepare(file) for file in files[:size]]
     yield ["bare engines", f"{size / time_call(partial(encoder.encode, prepared), repeats):.1f}"]
-    pictures = iter([Image.open(io.BytesIO(file)).convert("RGB") for file in files[::-1]])
-    for name, inputs in (("JPEG files", unseen), ("decoded images", pictures)):
-        for count, times in ((size, repeats), (1, 64)):
+    for age in ("new", "steady"):
+        for count, times in ((size, repeats), (1, 32)):
 
-            def predict(inputs: Iterator[Any] = inputs, count: int = count) -> None:
-                adapter.predict([next(inputs) for _ in range(count)], stream=stream)
+            def predict(count: int = count) -> None:
+                adapter.predict(list(islice(unseen, count)))
 
-            yield [f"library, {name}, {count} a call", f"{count / time_call(predict, times):.1f}"]
+            yield [f"a {age} stream, {count} per call", f"{count / time_call(predict, times):.1f}"]
+        for _ in range(16 * (age == "new")):
+            adapter.predict(list(islice(unseen, 32)))
+
+
+def save_speck(folder: Path) -> str:
+    """An extractor that costs next to nothing."""
+    shape: dict[str, Any] = {"img_size": 16, "patch_size": 16, "depth": 1}
+    model = timm.create_model("test_vit", **shape)
+    config = {"input_size": (3, 16, 16), "interpolation": "nearest"}
+    save_for_hf(model, str(folder), None, shape, True, data_config=config)
+    return str(folder)
 
 
 def time_searches(device: torch.device) -> Iterator[list[str]]:

@@ -7,14 +7,16 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
+from typing import Any
 
 import httpx
 import msgspec
 
-from benchmarks.harness import as_form, find_free_port, serving, wait_until
+from benchmarks.harness import Server, as_form, find_free_port, serving, wait_until
 
 type Post = Callable[[str, Sequence[bytes]], httpx.Request]
 
@@ -30,27 +32,44 @@ _TUNING = {
 class Running:
     pid: int
     post: Post
+    read_classes: Callable[[Any], list[int]]
+    """From a reply's JSON."""
 
 
-def post_to_acclimate(url: object, stream: str, files: Sequence[bytes]) -> httpx.Request:
-    form = as_form(files)
-    return httpx.Request("POST", f"{url}/predict", params={"stream": stream}, files=form)
+def reach_acclimate(server: Server) -> Running:
+    def post(stream: str, files: Sequence[bytes]) -> httpx.Request:
+        url = f"{server.base_url}/predict"
+        return httpx.Request("POST", url, params={"stream": stream}, files=as_form(files))
+
+    return Running(
+        server.process.pid, post, lambda reply: [p["class_index"] for p in reply["predictions"]]
+    )
 
 
 @contextlib.contextmanager
-def run_acclimate(models: Mapping[str, str], state: str) -> Iterator[Running]:
-    flags = ["--model", models["model"], "--generic", models["generic"], "--state", state]
-    with open(os.devnull, "w") as log, serving(*flags, log=log) as server:  # noqa: PTH123
-        yield Running(server.process.pid, partial(post_to_acclimate, server.base_url))
+def run_acclimate(models: Mapping[str, str], *flags: str) -> Iterator[Running]:
+    flags += ("--model", models["model"], "--generic", models["generic"])
+    with (
+        tempfile.TemporaryDirectory() as state,
+        Path(os.devnull).open("w") as log,
+        serving(*flags, "--state", state, log=log) as server,
+    ):
+        yield reach_acclimate(server)
 
 
 @contextlib.contextmanager
-def run_peer(models: Mapping[str, str], framework: str, variant: str) -> Iterator[Running]:
-    port = find_free_port()
+def run_peer(
+    models: Mapping[str, str], name: str, samples: Sequence[bytes], cache: Path
+) -> Iterator[Running]:
+    """`name` is a framework and a variant. int8 is calibrated on the `samples`."""
+    port, (framework, variant) = find_free_port(), name.lower().split(", ")
     url = f"http://127.0.0.1:{port}"
+    (folder := cache / "peers" / Path(models["model"]).name).mkdir(parents=True, exist_ok=True)
+    for number, file in enumerate(samples):
+        (folder / f"{number}.jpg").write_bytes(file)
     environment = {**os.environ, **{f"PEER_{role.upper()}": name for role, name in models.items()}}
-    environment["PYTHONWARNINGS"] = "ignore"
-    environment |= {"PEER_VARIANT": variant, **(_TUNING if variant in ("bf16", "compiled") else {})}
+    environment |= {"PYTHONWARNINGS": "ignore", "PEER_VARIANT": variant, "PEER_FOLDER": str(folder)}
+    environment |= _TUNING
 
     def post(stream: str, files: Sequence[bytes]) -> httpx.Request:
         if framework == "mosec":
@@ -77,8 +96,8 @@ def run_peer(models: Mapping[str, str], framework: str, variant: str) -> Iterato
     quiet = subprocess.DEVNULL
     with subprocess.Popen(line, env=environment, stdout=quiet, start_new_session=True) as process:
         try:
-            wait_until(is_up, 300)
-            yield Running(process.pid, post)
+            wait_until(is_up, 900)
+            yield Running(process.pid, post, lambda reply: [top[0] for top in reply["classes"]])
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -1,122 +1,76 @@
-"""The kinds of load, and the clients that apply them to any server."""
+"""The clients that apply a load to any server."""
 
 import asyncio
-import io
+import contextlib
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import count, cycle, islice
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from typing import Self
 
 import httpx
 import numpy as np
-from PIL import Image
 
-from benchmarks.harness import measure_resident_mb
+from benchmarks.speed.scenes import File
 from benchmarks.speed.servers import Running
 
 
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    images: int = 8
-    """A request."""
-    size: tuple[int, int] | None = None
-    """None leaves the pictures as they are."""
-    streams: int = 1
-    bank: str = "full"
-
-    @property
-    def stream_names(self) -> list[str]:
-        return [f"{self.bank} {self.name} {number}" for number in range(self.streams)]
-
-
-WORKLOADS = [
-    Workload("8 images"),
-    Workload("1 image", images=1),
-    Workload("64 images", images=64),
-    Workload("thumbnails", size=(96, 72)),
-    Workload("12 megapixels", size=(4000, 3000)),
-    Workload("100 streams", streams=100),
-    Workload("empty bank", bank="empty"),
-]
-
-
-@dataclass(frozen=True)
-class Figures:
-    images_a_second: float
-    p50: float
-    p99: float
-    peak_mb: float
-
-
-def resize_all(files: Sequence[bytes], size: tuple[int, int] | None) -> Sequence[bytes]:
-    if not size:
-        return files
-    resized, is_large = [], size[0] > 1000
-    # With a sensor's grain, a large file is as heavy as a phone's.
-    grain = np.random.default_rng(0).integers(-6 * is_large, 1 + 6 * is_large, (*size[::-1], 1))
-    for file in files[:32] if is_large else files:
-        pixels = np.asarray(Image.open(io.BytesIO(file)).convert("RGB").resize(size)) + grain
-        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(
-            out := io.BytesIO(), "JPEG", quality=90
-        )
-        resized.append(out.getvalue())
-    return resized
-
-
+@dataclass
 class Traffic:
-    def __init__(self, server: Running, workload: Workload, files: Sequence[bytes]) -> None:
-        self._server = server
-        self._workload = workload
-        self._requests = self._write_requests(cycle(files))
-        self._peak_mb = 0.0
+    """One stream. It is sent each file in turn, whatever is being measured."""
 
-    async def measure(self, *, seconds: float, clients: int, images_a_second: float) -> Figures:
-        """Throughput with `clients` that never pause, then latency at the fixed rate."""
+    server: Running
+    stream: str
+    files: Iterator[File]
+    client: httpx.AsyncClient
+    is_right: list[bool] = field(default_factory=list)
+    """For each answer of the last measurement whose truth is known."""
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(cls, server: Running, stream: str, files: Sequence[File]) -> AsyncIterator[Self]:
         limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
-        async with httpx.AsyncClient(timeout=900, limits=limits) as self._client:
-            # Each stream is seen once, and so is in memory.
-            for name in self._workload.stream_names[1:]:
-                await self._send(self._server.post(name, self._first_files[:1]))
-            await self._saturate(seconds / 4, min(clients, 1 + 32 // self._workload.images))
-            watching = asyncio.create_task(self._watch_memory())
-            rate = await self._saturate(seconds, clients)
-            latencies = await self._pace(seconds, self._workload.images / images_a_second)
-            watching.cancel()
-        p50, p99 = np.percentile(latencies, [50, 99]) * 1000
-        return Figures(rate, p50, p99, self._peak_mb)
+        async with httpx.AsyncClient(timeout=900, limits=limits) as client:
+            yield cls(server, stream, cycle(files), client)
 
-    def _write_requests(self, files: Iterator[bytes]) -> Iterator[httpx.Request]:
-        self._first_files = [next(files)]
-        names, size = cycle(self._workload.stream_names), self._workload.images
-        return (self._server.post(name, list(islice(files, size))) for name in names)
+    async def send(self, images: int) -> None:
+        files = list(islice(self.files, images))
+        (request := self.server.post(self.stream, [each.content for each in files])).read()
+        reply = (await self.client.send(request)).raise_for_status()
+        answers = zip(files, self.server.read_classes(reply.json()), strict=True)
+        self.is_right += [truth == found for (_, truth), found in answers if truth is not None]
 
-    async def _send(self, request: httpx.Request | None = None) -> None:
-        request = request or next(self._requests)
-        request.read()
-        (await self._client.send(request)).raise_for_status()
+    async def saturate(self, images: int, clients: int, seconds: float) -> float:
+        """Images per second, for clients that never pause."""
+        started, self.is_right = time.perf_counter(), []
 
-    async def _saturate(self, seconds: float, clients: int) -> float:
-        started, answered = time.perf_counter(), count()
-
-        async def keep_posting() -> None:
+        async def keep_posting() -> int:
+            answered = 0
             while time.perf_counter() - started < seconds:
-                await self._send()
-                next(answered)
+                await self.send(images)
+                answered += images
+            return answered
 
-        await asyncio.gather(*(keep_posting() for _ in range(clients)))
-        return next(answered) * self._workload.images / (time.perf_counter() - started)
+        answered = await asyncio.gather(*(keep_posting() for _ in range(clients)))
+        return sum(answered) / (time.perf_counter() - started)
 
-    async def _pace(self, seconds: float, interval: float) -> list[float]:
+    async def pace(self, rate: float, seconds: float) -> list[float]:
+        """Milliseconds for single images that come at a fixed rate, even if replies are late."""
+
         async def post_at(due: float) -> float:
             await asyncio.sleep(due - time.perf_counter())
-            await self._send()
-            return time.perf_counter() - due
+            await self.send(1)
+            return 1000 * (time.perf_counter() - due)
 
-        times = time.perf_counter() + np.arange(0, seconds, interval)
+        times = time.perf_counter() + np.arange(0, seconds, 1 / rate)
         return await asyncio.gather(*map(post_at, times))
 
-    async def _watch_memory(self) -> None:
-        while True:
-            self._peak_mb = max(self._peak_mb, measure_resident_mb(self._server.pid))
-            await asyncio.sleep(0.7)
+    async def time_beside(self, bulk: Traffic, images: int) -> list[float]:
+        """Milliseconds for single images, for as long as another stream's one request takes."""
+        large, times = asyncio.create_task(bulk.send(images)), []
+        await asyncio.sleep(0.2)
+        while not large.done():
+            times += await self.pace(1, 1)
+            await asyncio.sleep(0.2)
+        await large
+        return times

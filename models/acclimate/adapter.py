@@ -55,7 +55,8 @@ class Adapter:
         them. An external model needs its `logits` or `probabilities`, as [images, classes].
         """
         key, metadata = StreamKey("", stream), Metadata(names, logits, probabilities)
-        if not (batch := self.manager.encode(images, metadata, exact=self.manager.is_shadow(key))):
+        exact, lazy = self.manager.is_shadow(key), bool(self.manager.find_router(key))
+        if not (batch := self.manager.encode(images, metadata, exact=exact, lazy=lazy)):
             return []
         return self.manager.answer(
             key, batch, top_k=top_k, explain=explain, learn=learn

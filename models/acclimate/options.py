@@ -186,6 +186,7 @@ class Options(StreamSettings, ModelOptions):
     stream_memory: int = setting(4096, "MiB for all streams.", low=1)
     search: str = setting("torch", "Neighbour search.", choices=SEARCHES)
     renormalise: bool = setting(True, "Try the model with each stream's BatchNorm statistics.")
+    shortcut: bool = setting(True, "Skip the extractor where it would not change the answer.")
     shadow: bool = setting(False, "Return the model's own answers, and adapt beside them.")
     thumbnails: bool = setting(False, "Keep small pictures in memory, for the web page.")
 

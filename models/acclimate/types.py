@@ -165,6 +165,8 @@ class Signals:
     no_estimate_reason: str | None = None
     unfamiliar_share: float = 0.0
     """Of the images, those with an `unfamiliar` over a half."""
+    skipped_share: float = 0.0
+    """Those that were answered without the extractor."""
 
 
 @dataclass(frozen=True)

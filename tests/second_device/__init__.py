@@ -13,6 +13,9 @@ backend_registration._setup_privateuseone_for_python_backend("elsewhere")
 torch.elsewhere.get_amp_supported_dtype = lambda: [torch.bfloat16]
 DEVICE, aten = torch.device("elsewhere:0"), torch.ops.aten
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+_DEPEND_ON_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+waits = []
+"""The operations at which a host would have waited for the device."""
 
 
 class Elsewhere(torch.Tensor):
@@ -42,6 +45,12 @@ def _run(op, *args, **kwargs):
     goes_to_cpu = (kwargs.get("device") or DEVICE).type == "cpu"
     given = {id(_unwrap(each)): each for each in _list_tensors(args, kwargs)}
     result = op(*tree_map(_unwrap, args), **tree_map(_unwrap, kwargs))
+    is_from_device = any(not each.is_cpu for each in given.values())
+    has_mask = op.overloadpacket in _INDEXING and any(t.dtype == torch.bool for t in given.values())
+    depends_on_data = op.overloadpacket not in _INDEXING and _DEPEND_ON_DATA.intersection(op.tags)
+    is_copied_back = goes_to_cpu or (op.overloadpacket is aten.copy_ and args[0].is_cpu)
+    if is_from_device and (is_copied_back or has_mask or depends_on_data):
+        waits.append(op)
     if torch.Tag.inplace_view in op.tags:
         args[0].data = Elsewhere(result)
 

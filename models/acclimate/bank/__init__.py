@@ -22,6 +22,8 @@ type State = tuple[dict[str, Any], dict[str, Tensor]]
 UNLABELLED = _UNANSWERED = -1
 OF_NO_CLASS = -2
 """A label that says that an image is of none of the model's classes."""
+SAMPLED, CHOSEN, SKIPPED = range(3)
+"""The extractor ran on an image whatever it showed; or because it was in doubt; or not at all."""
 
 # A near-duplicate is nearer to an earlier row than this share of the mean distance between rows.
 _DUPLICATE_DISTANCE = 0.15
@@ -41,6 +43,7 @@ _LATER_COLUMNS = {
     "is_unknown": torch.bool,
     "audit_share": torch.float32,
     "audit_place": torch.int32,
+    "route": torch.int8,
 }
 # The Python objects around a row.
 _BYTES_AN_ID = 200
@@ -76,7 +79,9 @@ class Bank:
     novelty = Column()
     """Cosine distance to the nearest earlier row."""
     is_near_duplicate = Column("is_echo")
-    """Such a row is answered, but is no evidence of its own."""
+    """Such a row is answered, but is no evidence of its own. So is any that was not sampled."""
+    route = Column()
+    """SAMPLED, CHOSEN or SKIPPED. A skipped row's generic features are a student's guess."""
     answer = Column()
     """The class that the method last gave the row, from the frozen model's outputs."""
     confidence = Column()
@@ -169,20 +174,29 @@ class Bank:
         rows = (~self.is_near_duplicate).nonzero().flatten()
         return rows[self.arrival[rows].argsort()][-count:]
 
+    def latest_sampled(self, count: int) -> Tensor:
+        """Up to `count` rows, near-duplicates too, in the order in which they were last posted."""
+        rows = self.last_posted.argsort(stable=True)
+        return rows[self.route[rows] == SAMPLED][-count:]
+
     def apply_labels(self: BankView, rows: Tensor, probabilities: Tensor) -> Tensor:
         """Replaces the probabilities of the rows that have a label."""
         labels = self.label[rows][..., None]
         classes = torch.arange(probabilities.shape[-1], device=rows.device)
         return torch.where(labels == UNLABELLED, probabilities, (classes == labels).float())
 
-    def add(self, batch: Encoded) -> Tensor:
+    def add(self, batch: Encoded, routes: Sequence[int] = ()) -> Tensor:
         """Stores at most `largest_batch` finite images, and returns the row of each."""
         new = {id_: at for at, id_ in enumerate(batch.ids) if id_ not in self._rows}
         known = {id_: at for at, id_ in enumerate(batch.ids) if id_ in self._rows}
+        routes = routes or [SAMPLED] * len(batch)
         if known:
             self._refresh(batch.select(list(known.values())))
-        if new:
-            self._store(batch.select(list(new.values())), [self._rows[id_] for id_ in known])
+        if examined := [at for at in known.values() if routes[at] != SKIPPED]:
+            self._replace_guesses(batch.select(examined))
+        if positions := list(new.values()):
+            kept = [self._rows[id_] for id_ in known]
+            self._store(batch.select(positions), kept, [routes[at] for at in positions])
         rows = self.find_rows(batch.ids)
         self.last_posted[rows] = self.clock
         return rows
@@ -399,8 +413,25 @@ class Bank:
         self.arrival[arrived] = values["arrival"][: len(arrived)]
         self.clock += len(arrived)
 
-    def _store(self, batch: Encoded, kept: list[int]) -> None:
-        values = self._list_values(batch)
+    def _replace_guesses(self, batch: Encoded) -> None:
+        """For images that were skipped once, and have now been through the extractor."""
+        rows = self.find_rows(batch.ids)
+        if positions := (self.route[rows] == SKIPPED).nonzero().flatten().tolist():
+            rows, values = rows[positions], self._list_values(batch.select(positions))
+            for name in ("generic_features", "reference_distance"):
+                self.columns[name][rows] = values[name]
+            self.route[rows] = CHOSEN
+            self.revision[rows] += 1
+            self.label_revision += bool(self.is_labelled[rows].any())
+
+    def _store(self, batch: Encoded, kept: list[int], routes: list[int]) -> None:
+        features = batch.generic_features
+        novelty = features.new_zeros(len(batch))
+        if sampled := [at for at, route in enumerate(routes) if route == SAMPLED]:
+            novelty[sampled] = self._measure_novelty(features[sampled])
+        values = self._list_values(batch, novelty)
+        values["route"] = values["route"].new_tensor(routes)
+        values["is_echo"] = values["route"] != SAMPLED
         # First, so that running out of memory leaves the bank as it was.
         for name, value in values.items():
             self.columns[name] = self.grow(self.columns.get(name, value[:0]), len(batch))
@@ -410,7 +441,8 @@ class Bank:
         for name, value in values.items():
             self.columns[name][index] = value
         self.clock += len(batch)
-        self._mark_near_duplicates()
+        if sampled:
+            self._mark_near_duplicates()
         seen = self.clock - self.own_since
         # Whenever the count of images has doubled, until they could fill the bank.
         has_doubled = seen.bit_length() > (seen - len(batch)).bit_length()
@@ -454,7 +486,7 @@ class Bank:
         mean_distance = 1 - (counted @ self.generic_features / counted.sum()).square().sum()
         self.is_near_duplicate[:] = self.novelty < _DUPLICATE_DISTANCE * mean_distance
         self.is_near_duplicate.index_fill_(0, self.novelty.argmax()[None], False)
-        self.is_near_duplicate.logical_or_(self.novelty == _CARRIED)
+        self.is_near_duplicate.logical_or_((self.novelty == _CARRIED) | (self.route != SAMPLED))
 
     def _claim_rows(self, ids: list[str], kept: list[int]) -> list[int]:
         free = list(range(len(self), min(self.capacity, len(self) + len(ids))))

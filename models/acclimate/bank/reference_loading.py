@@ -50,7 +50,7 @@ def load_reference(files: ReferenceFiles, encoder: Encoder) -> Reference:
             given = files.read_logits(encoder.source.labels)
             logits = torch.tensor(given)[chosen] if given else logits
         tensors = features, logits, torch.tensor(classes)
-        reference = Reference(*(each[rows].to(encoder.device) for each in tensors))
+        reference = Reference(*(each[rows].to(encoder.bank_device) for each in tensors))
         return replace(reference, logits=None) if is_external and not given else reference
 
 

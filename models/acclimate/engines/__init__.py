@@ -13,6 +13,8 @@ OWN_PRECISION = "its own precision"
 
 class Engine(ABC):
     runtime: str
+    is_concurrent = False
+    """Whether threads may use it at once. Its passes then run on `cores.share_workers`."""
 
     def __init__(self, model: Model, device: torch.device, precision: str) -> None:
         self.precision = precision

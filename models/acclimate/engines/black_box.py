@@ -18,6 +18,7 @@ class BlackBoxEngine(Engine):
         assert box
         self._images_a_pass = box.open(device, threads=divide_cores()[1])
         self.runtime, self._device = box.runtime, device
+        self.is_concurrent = bool(self._images_a_pass)
         normaliser = nn.Identity() if box.takes_bytes else model.preprocessing.normaliser()
         self._network = nn.Sequential(normaliser, model.network)
 

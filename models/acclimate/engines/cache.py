@@ -45,6 +45,23 @@ def find_cached(
         yield written
 
 
+class Flag:
+    """A fact about a model that outlasts a restart, on the same libraries and hardware."""
+
+    def __init__(self, model: Model, device: torch.device, name: str) -> None:
+        self._path = _locate(model, device, name)
+
+    def __bool__(self) -> bool:
+        return bool(self._path and self._path.exists())
+
+    def set(self, value: bool) -> None:
+        with contextlib.suppress(OSError):
+            if self._path and value:
+                self._path.mkdir(parents=True)
+            elif self._path:
+                self._path.rmdir()
+
+
 def _locate(model: Model, device: torch.device, name: str) -> Path | None:
     # A module's own code is not in its fingerprint, so nothing is kept for it.
     if model.origin == "module":

@@ -16,6 +16,7 @@ from acclimate.engines.black_box import BlackBoxEngine
 from acclimate.engines.cache import find_cached
 from acclimate.engines.devices import has_bf16
 from acclimate.engines.eager import EagerEngine
+from acclimate.engines.watched import WatchedEngine
 from acclimate.errors import SettingError, first_line
 from acclimate.imaging.synthetic import draw_check_crops
 
@@ -40,7 +41,10 @@ ENGINES = {
 _LEAST_AGREEMENT = {"source": 0.995, "extractor": 0.98}
 
 
-def choose_engine(model: Model, device: torch.device, precision: str) -> Engine:
+def choose_engine(
+    model: Model, device: torch.device, precision: str, *, watch: bool = False
+) -> Engine:
+    """With `watch`, real images have the last word on whether a source model runs in int8."""
     if model.black_box:
         return BlackBoxEngine(model, device)
     least = _LEAST_AGREEMENT["source" if isinstance(model, SourceModel) else "extractor"]
@@ -51,6 +55,8 @@ def choose_engine(model: Model, device: torch.device, precision: str) -> Engine:
         return model.outputs.read_logits(outputs) if isinstance(model, SourceModel) else outputs
 
     reference = cache(lambda: run(EagerEngine(model, device, "fp32")))
+
+    int8: list[Engine] = []
 
     def try_engine(offered: str, path: str) -> Engine | None:
         build: Callable[[], Engine] = cache(
@@ -68,19 +74,26 @@ def choose_engine(model: Model, device: torch.device, precision: str) -> Engine:
             "chosen" if found >= least else "passed over",
             least,
         )
+        if watch and offered == "int8" and isinstance(model, SourceModel):
+            int8.append(build())
         return build() if found >= least else None
+
+    def add_watch(engine: Engine) -> Engine:
+        if not (int8 and isinstance(model, SourceModel)):
+            return engine
+        return WatchedEngine(model, int8[0], None if engine is int8[0] else engine)
 
     failure = "no engine has it on this device"
     for offered, path in _list_candidates(model, device, precision):
         try:
             if engine := try_engine(offered, path):
-                return engine
+                return add_watch(engine)
         except Exception as error:  # Exporters and compilers fail with nearly every type.
             failure = first_line(error)
             logger.warning("%s cannot run in %s on %s (%s).", model.name, offered, path, failure)
     if precision not in ("auto", "fp32"):
         raise SettingError(f"{model.name} cannot run in {precision} ({failure}): use auto.")
-    return EagerEngine(model, device, "fp32")
+    return add_watch(EagerEngine(model, device, "fp32"))
 
 
 def measure_agreement(outputs: Tensor, reference: Tensor) -> float:

@@ -35,7 +35,7 @@ class Encoded:
     source_features: Tensor
     """[batch, width], unit length"""
     generic_features: Tensor
-    """[batch, width], unit length"""
+    """[batch, width], unit length; or 0 for an image that no extractor has seen"""
     crops: Sequence[Tensor] = ()
     """The source model's input, which a learner needs."""
     scores: Tensor | None = None
@@ -95,10 +95,13 @@ class Encoder(Runner):
         generics: Sequence[Model],
         device: torch.device,
         options: ModelOptions,
+        bank_device: torch.device | None = None,
     ) -> None:
         super().__init__([source, *generics], device, options)
         self.source = source
         self.generics = tuple(generics)
+        self.bank_device = bank_device or device
+        self._generic_width = 0
 
     def stand_in(self, images: int) -> Metadata:
         """For images of our own, of which an external model has said nothing."""
@@ -137,18 +140,46 @@ class Encoder(Runner):
         return _add_outputs(images, outputs)
 
     @torch.no_grad()
-    def encode(self, images: Sequence[PreparedImage]) -> Encoded:
-        crops, ((outputs, features), *generics) = self.run(images := self._ask_server(images))
-        reading = self.source.outputs
+    def encode(self, images: Sequence[PreparedImage], *, lazy: bool = False) -> Encoded:
+        """With `lazy`, only the source runs, and the rest is left for `extract`."""
+        models = range(1) if lazy and self._generic_width else None
+        crops, ((outputs, features), *generics) = self.run(
+            images := self._ask_server(images), models
+        )
+        outputs, features, *found = self._fetch(
+            [outputs, features, *(each[0] for each in generics)]
+        )
+        generic = (
+            join_features(found) if found else features.new_zeros(len(images), self._generic_width)
+        )
+        reading, self._generic_width = self.source.outputs, generic.shape[1]
         return Encoded(
             [image.id for image in images],
             reading.read_logits(outputs),
             normalize(features),
-            join_features([features for (features,) in generics]),
+            generic,
             crops.unbind(),
             None if reading.kind == "logits" else reading.read_scores(outputs),
             images,
         )
+
+    @torch.no_grad()
+    def extract(self, batch: Encoded, positions: Sequence[int]) -> Encoded:
+        """Runs the extractors on those of these images that they have not seen."""
+        is_seen = batch.generic_features.any(1).tolist() if batch.images and positions else []
+        if not (unseen := [at for at in positions if is_seen and not is_seen[at]]):
+            return batch
+        _, generics = self.run([batch.images[at] for at in unseen], range(1, len(self.models)))
+        features = batch.generic_features.clone()
+        features[unseen] = join_features(self._fetch([each[0] for each in generics]))
+        return replace(batch, generic_features=features)
+
+    def _fetch(self, outputs: list[Tensor]) -> list[Tensor]:
+        """To the banks' device in one copy, since each copy waits for the GPU."""
+        if self.bank_device == self.device:
+            return outputs
+        widths = [each.shape[1] for each in outputs]
+        return list(torch.cat(outputs, 1).to(self.bank_device).split(widths, 1))
 
     def encode_exactly(self, batch: Encoded) -> Encoded:
         """Again, for the source's own answers: from fp32, on a full decoding."""

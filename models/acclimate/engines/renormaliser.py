@@ -51,7 +51,11 @@ class Renormaliser:
         with self._lock:
             self._moments[:] = 0 if moments is None else moments
             self._weight, self._counted = weight, None if counted.all() else counted
-            return self._read_logits(self._engine.run_pass(crops)[0].float()), self._moments.clone()
+            logits = self._read_logits(self._engine.run_pass(crops)[0].float())
+            # One copy to where the bank is, since each waits for the GPU.
+            joined = torch.cat([logits.flatten(), self._moments.flatten()]).to(counted.device)
+        outputs, new = joined.split([logits.numel(), self._moments.numel()])
+        return outputs.view_as(logits), new.view_as(self._moments).clone()
 
     def _join_batch(self, layer: nn.Module, inputs: tuple[Tensor]) -> None:
         if not (weight := self._weight):

@@ -31,7 +31,7 @@ _WEIGHTED = ("Convolution", "GroupConvolution", "MatMul")
 
 
 class VinoEngine(Engine):
-    runtime = "OpenVINO"
+    runtime, is_concurrent = "OpenVINO", True
 
     def __init__(self, model: Model, device: torch.device, precision: str) -> None:
         super().__init__(model, device, precision)

@@ -104,7 +104,8 @@ class OnlineLearning:
                     outputs.update(zip(reversed(waiting), reversed(self._step()), strict=False))
                 waiting = []
         if self.steps and (rest := [at for at in range(len(images)) if at not in outputs]):
-            inferred = self.learner.infer(torch.stack([images[at].crop for at in rest]))
+            crops = torch.stack([images[at].crop for at in rest])
+            inferred = self.infer(crops, images[0].logits.device)
             outputs.update(zip(rest, zip(*inferred, strict=True), strict=True))
         pairs = [outputs.get(at, (each.logits, each.features)) for at, each in enumerate(images)]
         logits, features = (torch.stack(column) for column in zip(*pairs, strict=True))
@@ -112,18 +113,22 @@ class OnlineLearning:
             self.record.add(_compare(logits[fresh], [images[at] for at in fresh]))
         return logits, features
 
+    def infer(self, crops: Tensor, device: torch.device) -> list[Tensor]:
+        """Logits and features, on the bank's `device`."""
+        return [each.to(device) for each in self.learner.infer(crops)]
+
     def _step(self) -> list[tuple[Tensor, Tensor]]:
         images, self._gathered = self._gathered, []
         batch = Batch(
-            torch.stack([image.crop for image in images]),
-            torch.stack([image.opinion for image in images]),
+            crops := torch.stack([image.crop for image in images]),
+            torch.stack([image.opinion for image in images]).to(crops.device),
             torch.Generator().manual_seed(self.steps),
             self.settings.learning_rate or self.learner.learning_rate,
         )
         tensors = list(self.learner.tensors().values())
         before = [tensor.clone() for tensor in tensors if self.settings.guard]
         try:
-            logits, features = self.learner.step(batch)
+            logits, features = (t.to(images[0].logits.device) for t in self.learner.step(batch))
             harm = find_harm(_compare(logits, images), tensors) if self.settings.guard else None
         except torch.OutOfMemoryError:
             # BatchNorm ties a step's images together, so it cannot be split.

@@ -51,6 +51,19 @@ class Method(ABC):
         """
         return 0.0
 
+    @property
+    def can_be_imitated(self) -> bool:
+        """Whether it needs only a sample of the images, and answers each whatever came before."""
+        return False
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether `predict` has put off work for `catch_up`."""
+        return False
+
+    def catch_up(self) -> None:  # noqa: B027
+        """Does that work. A server calls it once the reply is on its way."""
+
     def list_predictors(self) -> list[str]:
         """What its latest answers came from, beside the bank."""
         return ["source"]

@@ -11,3 +11,7 @@ class Source(Method):
 
     def explain(self, rows: Tensor) -> Tensor:
         return self.bank.logits.new_zeros(len(rows), len(self.bank))
+
+    @property
+    def can_be_imitated(self) -> bool:
+        return True

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from acclimate.bank import Bank, State
+from acclimate.bank import SAMPLED, Bank, State
 from acclimate.signals.drift import DriftDetector, compare_with_reference
 from acclimate.signals.estimates import estimate_accuracy
 from acclimate.signals.recent_answers import RecentAnswers
@@ -43,7 +43,10 @@ class Monitor:
         # A young stream's figures move fast, and cost little.
         if images - self.looked_at < min(_IMAGES_A_LOOK, images / 8):
             return
-        fresh = int(self._bank.is_fresh_since(self._clock).sum())
+        bank = self._bank
+        # Repeats would have ended the shortcut, since they are a change.
+        is_unjudged = (bank.arrival >= self._clock) & (bank.route != SAMPLED)
+        fresh = int((bank.is_fresh_since(self._clock) | is_unjudged).sum())
         self._repeated_share = round(1 - fresh / (images - self.looked_at), 4)
         self.looked_at, self._clock = images, self._bank.clock
         if self._drift.check():
@@ -87,7 +90,7 @@ class Monitor:
         recent = RecentAnswers(self._bank, self._class_names)
         self.trust = float(self._bank.trust[recent.rows[-1]])
         distance = round(self._drift.measure(), 4)
-        estimated, obstacle = estimate_accuracy(self._bank, recent.rows, distance, self.classes)
+        estimated, obstacle = estimate_accuracy(self._bank, recent.sampled, distance, self.classes)
         self.signals = Signals(
             window=len(recent),
             drift=Drift(
@@ -100,6 +103,7 @@ class Monitor:
             repeated_share=self._repeated_share,
             no_estimate_reason=obstacle,
             unfamiliar_share=recent.measure_unfamiliar_share(),
+            skipped_share=recent.measure_skipped_share(),
         )
         return self.signals
 

@@ -15,7 +15,7 @@ _ORIGIN_ROWS = 512
 _LAGS = 8
 # In standard deviations. Even where one direction holds all the variance, chance passes it in
 # one test of 10,000.
-_ALARM = 10.0
+_ALARM, _EARLY_ALARM = 10.0, 6.0
 _COMPARED_ROWS = 96
 # Beyond chance. A reference that was drawn a little differently is no news.
 _LEAST_MIX_CHANGE = 0.15
@@ -107,6 +107,11 @@ def compare_with_reference(bank: Bank) -> tuple[float | None, float | None, str 
     chance = float((expected * (1 - expected) / len(rows)).sqrt().sum())
     kind = "class_mix" if mix_change > _LEAST_MIX_CHANGE + chance else "none"
     return round(distance, 4), round(mix_change, 4), "images" if distance > LEAST_SHIFT else kind
+
+
+def has_moved(mean: Tensor, count: int, recent: Tensor) -> bool:
+    """Whether these features differ from `count` earlier ones. A false alarm only costs time."""
+    return _compare(_Mean(0, count, count * mean), recent)[1] > _EARLY_ALARM
 
 
 def _compare(earlier: _Mean, recent: Tensor) -> tuple[float, float]:

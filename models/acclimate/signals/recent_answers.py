@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from acclimate.bank import Bank
+from acclimate.bank import SKIPPED, Bank
 from acclimate.signals.audit import average
 from acclimate.types import Change, ClassShare
 
@@ -13,9 +13,13 @@ _CLASSES_SHOWN, _CHANGES_SHOWN = 10, 5
 
 class RecentAnswers:
     def __init__(self, bank: Bank, class_names: Sequence[str]) -> None:
-        rows = bank.last_posted.argsort(stable=True)[-WINDOW:]
         # A copy of a stream has rows that it was never sent.
-        self.rows = rows = rows[bank.last_posted[rows] >= min(bank.own_since + 1, bank.clock)]
+        is_own = bank.last_posted >= min(bank.own_since + 1, bank.clock)
+        rows, sampled = bank.last_posted.argsort(stable=True)[-WINDOW:], bank.latest_sampled(WINDOW)
+        self.rows = rows = rows[is_own[rows]]
+        self.sampled = sampled[is_own[sampled]]
+        """As many rows of which each has generic features of its own, and was picked at random."""
+        self._is_skipped = bank.route[rows] == SKIPPED
         self._source, self._adapted = bank.logits[rows].argmax(1), bank.adapted[rows]
         self._unfamiliar = bank.unfamiliar[rows]
         self._class_names = class_names
@@ -28,6 +32,9 @@ class RecentAnswers:
 
     def measure_unfamiliar_share(self) -> float:
         return average(self._unfamiliar > 0.5)
+
+    def measure_skipped_share(self) -> float:
+        return average(self._is_skipped)
 
     def list_class_mix(self) -> list[ClassShare]:
         before, after = Counter(self._source.tolist()), Counter(self._adapted.tolist())

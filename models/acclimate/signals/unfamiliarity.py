@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from acclimate.bank import Bank
+from acclimate.bank import SAMPLED, Bank
 from acclimate.bank.geometry import affinity, find_centre
 from acclimate.gates import Gate, find_log_odds, load_gates
 
@@ -24,7 +24,7 @@ _TINY = 1e-4
 def describe_images(bank: Bank, rows: Tensor, answers: Tensor) -> dict[str, dict[str, Tensor]]:
     """What each gate reads, for rows that were given the classes `answers`."""
     # With the near-duplicates, since a tight cluster of strangers is full of them.
-    posted = bank.last_posted.nonzero().flatten()
+    posted = ((bank.last_posted > 0) & (bank.route == SAMPLED)).nonzero().flatten()
     window = posted[bank.arrival[posted].argsort()[-_WINDOW:]] if len(posted) else rows
     features, around = bank.generic_features[rows], bank.generic_features[window]
     logits, centre = bank.logits[window], around.mean(0)
@@ -60,8 +60,8 @@ def score_images(
     return scores[-1], torch.stack(scores).amax(0)
 
 
-def measure_unfamiliarity(bank: Bank, rows: Tensor, answers: Tensor) -> tuple[Tensor, Tensor]:
-    """As `score_images`, but an image near a labelled one follows its label."""
+def measure_unfamiliarity(bank: Bank, rows: Tensor, answers: Tensor) -> Tensor:
+    """[rows, 2], as `score_images`, but an image near a labelled one follows its label."""
     scores = torch.stack(score_images(describe_images(bank, rows, answers)))
     for count, mask, value in (
         (bank.label_count, bank.is_labelled, 0.0),
@@ -71,8 +71,7 @@ def measure_unfamiliarity(bank: Bank, rows: Tensor, answers: Tensor) -> tuple[Te
             features = bank.generic_features
             reach = affinity(features[rows], features[mask], find_centre(features)).amax(1)
             scores = scores.lerp(torch.full_like(scores, value), reach**_REACH_POWER)
-    scores = scores.masked_fill(bank.is_labelled[rows], 0)
-    return scores[0], scores[1]
+    return scores.masked_fill(bank.is_labelled[rows], 0).T
 
 
 def find_limit(own_confidence: Tensor, unfamiliar: Tensor) -> Tensor:

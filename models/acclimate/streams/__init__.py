@@ -1,6 +1,7 @@
 """Streams and their manager. Beside the public names, the service uses only what is named here."""
 
 from acclimate.classifiers.reference_files import find_reference
+from acclimate.engines.cores import start_light_workers
 from acclimate.engines.encoder import Encoded, Metadata
 from acclimate.engines.runner import PreparedImage, check_prepared
 from acclimate.imaging import ImageInput, count_pixels
@@ -10,6 +11,7 @@ from acclimate.streams.journal import FORMAT, Journal
 from acclimate.streams.manager import Outcome, StreamManager
 from acclimate.streams.migration import carry_over
 from acclimate.streams.pool import StreamPool
+from acclimate.streams.shortcut import Router
 from acclimate.streams.stream import Stream
 
 __all__ = [
@@ -21,6 +23,7 @@ __all__ = [
     "Metadata",
     "Outcome",
     "PreparedImage",
+    "Router",
     "Stream",
     "StreamFactory",
     "StreamManager",
@@ -29,4 +32,5 @@ __all__ = [
     "check_prepared",
     "count_pixels",
     "find_reference",
+    "start_light_workers",
 ]

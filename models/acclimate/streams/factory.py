@@ -26,6 +26,10 @@ from acclimate.options import METHOD, Options, StreamSettings
 from acclimate.streams.journal import Journal
 from acclimate.streams.prediction_log import PredictionLog
 from acclimate.streams.stream import Stream, StreamConfig
+from acclimate.streams.student import Tuning
+
+# Labelling is hundreds of small operations, and on a GPU dozens of them would wait for the device.
+_MOST_ROWS_ON_THE_HOST = 16_384
 
 
 class StreamFactory:
@@ -37,13 +41,16 @@ class StreamFactory:
         self.log = None if options.prediction_log is None else PredictionLog(options.prediction_log)
         limit_threads()
         self.device = device = choose_device(options.device)
-        search = choose_search(options.search, device)
+        is_large = options.bank_capacity > _MOST_ROWS_ON_THE_HOST or options.search == "faiss"
+        self.bank_device = device if is_large else torch.device("cpu")
+        search = choose_search(options.search, self.bank_device)
         with torch.inference_mode(False):
             self.source = load_source(options)
             self.check_method(options.method)
             if files:
                 files.class_indices(self.source.labels)
-            self.encoder = Encoder(self.source, load_generics(options.generic), device, options)
+            generics = load_generics(options.generic)
+            self.encoder = Encoder(self.source, generics, device, options, self.bank_device)
         reference = load_reference(files, self.encoder) if files else None
         if reference and options.check_reference:
             check_accuracy(reference, self.source.labels)
@@ -57,6 +64,9 @@ class StreamFactory:
             reference,
             self._create_renormaliser(),
             options.answers_kept,
+            # A black box's outputs say too little about an image to notice a change or a stranger.
+            Tuning() if options.shortcut and not self.source.black_box else None,
+            self.encoder.extract,
         )
 
     def create(self, name: str) -> Stream:
@@ -66,7 +76,7 @@ class StreamFactory:
         self, name: str, parts: Mapping[str, bytes], former_names: Mapping[int, str]
     ) -> Journal:
         """`former_names` are the classes' names, for a stream that was stored without them."""
-        return Journal.restore(self.create(name), parts, self.device, former_names)
+        return Journal.restore(self.create(name), parts, self.bank_device, former_names)
 
     def create_learner(self, name: str) -> Learner:
         bf16 = trains_in_bf16(self.device, self.options.precision)

@@ -11,13 +11,14 @@ import torch
 
 from acclimate.bank import State, answer_log
 from acclimate.errors import SettingError, StateError, first_line
+from acclimate.streams import shortcut
 from acclimate.streams.records import join_rows, list_layout, pack, split_rows, unpack
 from acclimate.streams.stream import Stream
 
 FORMAT = 1
 type Changes = dict[str, bytes | None]
 """New contents, by part. None removes the part."""
-_FITS = ("method/", "learned-method/")
+_FITS = ("method/", "learned-method/", shortcut.PART)
 _WEIGHTS = ("learner", "weights/", "unused-")
 _PROMPT = ("monitor", answer_log.PART)
 _SMALL_FIT_BYTES = 2**20

@@ -30,6 +30,7 @@ from acclimate.options import (
 from acclimate.signals import bank_map
 from acclimate.streams.answers import build_predictions
 from acclimate.streams.pool import StreamPool
+from acclimate.streams.shortcut import Router
 from acclimate.streams.stream import Stream, StreamConfig
 from acclimate.types import (
     MapPoint,
@@ -53,6 +54,9 @@ class Outcome:
     steps: list[str | None]
     """For each step that a learner took, why it was undone, or None."""
     change_points: int
+    skipped: int
+    """Images that the student answered."""
+    is_behind: bool
 
 
 class StreamManager:
@@ -69,16 +73,30 @@ class StreamManager:
         metadata: Metadata = _NO_METADATA,
         *,
         exact: bool,
+        lazy: bool = False,
     ) -> Encoded | None:
-        """With `exact`, for the model's own fp32 answers. None if there are no images."""
+        """With `exact`, for the model's own fp32 answers. None if there are no images.
+
+        With `lazy`, the stream will run the extractors on the images that need them.
+        """
         encoder = self.encoder
-        prepared = check_prepared(encoder.try_prepare_all(as_batch(images), exact))
+        prepared = check_prepared(encoder.try_prepare_all(as_batch(images), exact, lazy))
         with plain_modes(encoder.device):
-            return encoder.encode(encoder.attach(prepared, metadata)) if prepared else None
+            return (
+                encoder.encode(encoder.attach(prepared, metadata), lazy=lazy) if prepared else None
+            )
 
     def answer(
-        self, key: StreamKey, batch: Encoded, *, top_k: int, explain: bool, learn: bool = True
+        self,
+        key: StreamKey,
+        batch: Encoded,
+        *,
+        top_k: int,
+        explain: bool,
+        learn: bool = True,
+        defer: bool = False,
     ) -> Outcome:
+        """With `defer`, call `catch_up` afterwards if the outcome `is_behind`."""
         check_range("top_k", top_k, 1)
         _check_finite(batch)
         with self._open(self.pool.use(key, create=True) if learn else self._peek(key)) as stream:
@@ -86,8 +104,9 @@ class StreamManager:
             if shadow and not batch.is_exact:
                 # The stream was in a store, or has just been switched.
                 _check_finite(batch := self.encoder.encode_exactly(batch))
-            before = stream.monitor.changes
-            answers = stream.answer(batch, explain=explain, learn=learn)
+            before, skipped = stream.monitor.changes, stream.shortcut.skipped
+            answers = stream.answer(batch, explain=explain, learn=learn, defer=defer)
+            skipped, is_behind = stream.shortcut.skipped - skipped, learn and stream.is_behind
             if self.options.thumbnails and learn:
                 stream.thumbnails.add(batch, stream.bank)
             steps = stream.learning.take_outcomes() if stream.learning else []
@@ -96,7 +115,15 @@ class StreamManager:
         predictions = build_predictions(batch, answers, labels, top_k=top_k, shadow=shadow)
         if self.factory.log:
             self.factory.log.write(key, predictions, self.encoder.source.fingerprint)
-        return Outcome(predictions, steps, change_points)
+        return Outcome(predictions, steps, change_points, skipped, is_behind)
+
+    def catch_up(self, key: StreamKey) -> None:
+        with contextlib.suppress(UnknownStreamError), self._open(self.pool.use(key)) as stream:
+            stream.catch_up()
+
+    def find_router(self, key: StreamKey) -> Router | None:
+        """Says which images would now need the extractors, with no wait for the stream's lock."""
+        return stream.shortcut.router if (stream := self.pool.streams.get(key)) else None
 
     def feedback(self, key: StreamKey, labels: Mapping[str, str | int | None]) -> StreamInfo:
         classes = {id_: self._read_label(label) for id_, label in labels.items()}

@@ -30,7 +30,7 @@ def carry_over(
     renames: Mapping[str, str],
 ) -> Stream:
     """`former_names` are the old model's classes, and `renames` gives some of them new names."""
-    state, source = decode_parts(parts, factory.device), factory.source
+    state, source = decode_parts(parts, factory.bank_device), factory.source
     head, tensors = state["head"]
     former = {**former_names, **{int(at): n for at, n in head.get("label_names", {}).items()}}
     labelling = Labelling(bank := Bank(1), AnswerLog(1))

@@ -1,9 +1,9 @@
 """One flow of related images, with its own bank, method and learner."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -29,7 +29,9 @@ from acclimate.streams.answers import Answers, list_neighbours
 from acclimate.streams.class_settings import CLASS_SETTINGS, ClassSettings
 from acclimate.streams.labelling import Labelling
 from acclimate.streams.renormalisation import Renormalisation
+from acclimate.streams.shortcut import Routes, Shortcut
 from acclimate.streams.snapshot import Snapshot
+from acclimate.streams.student import Tuning
 from acclimate.streams.thumbnails import Thumbnails
 from acclimate.types import MeasuredAccuracy, Neighbour, StreamInfo
 
@@ -56,6 +58,12 @@ class _Reading(NamedTuple):
     rows: Tensor
     method: Method
     probabilities: Tensor
+    unfamiliarity: Tensor
+
+    @classmethod
+    def of(cls, bank: Bank, rows: Tensor, method: Method, probabilities: Tensor) -> Self:
+        scores = measure_unfamiliarity(bank, rows, probabilities.argmax(1))
+        return cls(bank, rows, method, probabilities, scores)
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,10 @@ class StreamConfig:
     reference: Reference | None = None
     renormaliser: Renormaliser | None = None
     answers_kept: int = Options.answers_kept
+    shortcut: Tuning | None = None
+    """With None, every image goes through the extractor."""
+    extract: Callable[[Encoded, Sequence[int]], Encoded] = lambda batch, positions: batch
+    """Adds the generic features that these images of a batch lack."""
 
 
 class Stream:
@@ -81,6 +93,7 @@ class Stream:
         self.learning: OnlineLearning | None = None
         self.renormalisation = self._start_renormalisation()
         self.monitor = Monitor(self.bank, config.class_names)
+        self.shortcut = Shortcut(self.bank, config.shortcut or Tuning())
         self.thumbnails = Thumbnails()
         self.images = self.changed = 0
         self.measured_accuracy: MeasuredAccuracy | None = None
@@ -160,6 +173,7 @@ class Stream:
         self.thumbnails.jpegs.pop(entry.id, None)
         self.snapshot = self.snapshot and self.snapshot.without(entry.id)
         self.methods = {}
+        self.shortcut.discard()
         if self.learning:
             self.learning.drop_gathered()
         if not self.bank:
@@ -194,6 +208,8 @@ class Stream:
         parts |= {f"unused-learner/{name}": each for name, each in self._unused_learners.items()}
         parts |= self.snapshot.state_dict() if self.snapshot else {}
         parts |= self.labelling.log.state_dict()
+        notes["shortcut"], student = self.shortcut.state_dict()
+        parts |= student
         if self.bank:
             parts["monitor"] = self.monitor.state_dict()
         if self.renormalisation and self.bank:
@@ -246,6 +262,7 @@ class Stream:
         if "monitor" in parts:
             monitor.load_state_dict(*parts["monitor"])
         self.monitor = monitor
+        self.shortcut.load_state_dict(head.get("shortcut"), parts)
 
     def count_bytes(self) -> int:
         held = self.bank.count_bytes() + (self.snapshot.count_bytes() if self.snapshot else 0)
@@ -254,7 +271,7 @@ class Stream:
         held += sum(t.nbytes for _, each in self._unused_learners.values() for t in each.values())
         held += self.renormalisation.count_bytes() if self.renormalisation else 0
         held += self.monitor.count_bytes() + self.thumbnails.size + self.labelling.log.count_bytes()
-        return held + _BYTES_A_STREAM
+        return held + self.shortcut.count_bytes() + _BYTES_A_STREAM
 
     def describe(self) -> StreamInfo:
         learning, key, snapshot = self.learning, self._method_in_use, self.snapshot
@@ -283,38 +300,46 @@ class Stream:
         status, reason = find_status(info, self.harm, self.monitor.trust)
         return replace(info, status=status, reason=reason)
 
-    def answer(self, batch: Encoded, *, explain: bool = False, learn: bool = True) -> Answers:
-        """Stores the batch, and answers it. Without `learn`, nothing of the stream changes."""
+    def answer(
+        self, batch: Encoded, *, explain: bool = False, learn: bool = True, defer: bool = False
+    ) -> Answers:
+        """Stores the batch, and answers it. Without `learn`, nothing of the stream changes.
+
+        With `defer`, refits that the answers did not need are left for `catch_up`.
+        """
         known = self.class_settings
         # An image with a non-finite feature is not stored, and keeps the source's answer.
         own = known.widen(known.narrow(batch.logits).softmax(1))
         neighbours: list[list[Neighbour] | None] = [[] if explain else None for _ in batch.ids]
         answers = Answers(own, neighbours, own.new_ones(len(batch)), known.weigh(own))
-        parts = torch.cat([answers.probabilities, batch.source_features, batch.generic_features], 1)
-        usable = parts.isfinite().all(1).nonzero().flatten().tolist()
         step = min(_LARGEST_PART, self.bank.largest_batch)
-        for start in range(0, len(usable), step):
-            positions = usable[start : start + step]
-            part = batch.select(positions)
-            reading = self._learn(part) if learn and not self.snapshot else self._consult(part)
-            bank, rows, method, found = reading
-            unfamiliar, doubt = measure_unfamiliarity(bank, rows, found.argmax(1))
-            found = known.apply_priors(found, bank)
-            answers.merits[positions] = known.weigh(found)
-            if method.sharpens:
-                limit = find_limit(part.logits.softmax(1).amax(1), doubt)
-                found = known.widen(limit_confidence(known.narrow(found), limit))
-            answers.probabilities[positions], answers.unfamiliar[positions] = found, unfamiliar
-            if explain:
-                shown = list_neighbours(method.explain(rows), bank.ids)
-                for position, some in zip(positions, shown, strict=True):
-                    neighbours[position] = some
-            if learn:
-                self._record(part, reading, answers.select(positions), positions[-1] + 1)
+        for start in range(0, len(batch), step):
+            part = batch.select(range(start, min(len(batch), start + step)))
+            routes = self._route(part) if learn and not explain else None
+            part = self._config.extract(part, routes.examined if routes else range(len(part)))
+            values = own[start : start + step], part.source_features, part.generic_features
+            usable = torch.cat(values, 1).isfinite().all(1).nonzero().flatten().tolist()
+            if len(usable) < len(part):
+                part, routes = part.select(usable), routes and routes.select(usable)
+            if positions := [start + at for at in usable]:
+                self._answer_part(part, routes, answers, positions, explain=explain, learn=learn)
         if learn:
             self.images += len(batch)
             self.changed += int((answers.classes != batch.logits.argmax(1)).sum())
+        if learn and not defer:
+            self.catch_up()
         return answers
+
+    @property
+    def is_behind(self) -> bool:
+        return self.shortcut.is_behind or any(each.is_behind for each in self.methods.values())
+
+    def catch_up(self) -> None:
+        for method in self.methods.values():
+            method.catch_up()
+        if self.shortcut.is_behind:
+            self.shortcut.refit(self.find_method(self.settings.method), self.class_settings)
+            self._review_shortcut()
 
     def find_method(self, name: str, *, learned: bool = False) -> Method:
         if (key := _MethodKey(name, learned)) not in self.methods:
@@ -333,32 +358,96 @@ class Stream:
         renormaliser = self._config.renormaliser
         return Renormalisation(self.bank, renormaliser) if renormaliser else None
 
-    def _learn(self, batch: Encoded) -> _Reading:
-        bank, clock, widen = self.bank, self.bank.clock, self.class_settings.widen
-        method, rows = self.find_method(self.settings.method), bank.add(batch)
+    def _answer_part(
+        self,
+        batch: Encoded,
+        routes: Routes | None,
+        answers: Answers,
+        positions: list[int],
+        *,
+        explain: bool,
+        learn: bool,
+    ) -> None:
+        """Fills these positions of `answers`."""
+        known = self.class_settings
+        if routes:
+            reading = self._learn_some(batch, routes)
+        elif learn and not self.snapshot:
+            reading = self._learn(batch)
+        else:
+            reading = self._consult(batch)
+        bank, rows, method, found, unfamiliarity = reading
+        found = known.apply_priors(found, bank)
+        answers.merits[positions] = known.weigh(found)
+        if method.sharpens:
+            limit = find_limit(batch.logits.softmax(1).amax(1), unfamiliarity[:, 1])
+            found = known.widen(limit_confidence(known.narrow(found), limit))
+        answers.probabilities[positions], answers.unfamiliar[positions] = found, unfamiliarity[:, 0]
+        if explain:
+            shown = list_neighbours(method.explain(rows), bank.ids)
+            for position, some in zip(positions, shown, strict=True):
+                answers.neighbours[position] = some
+        if learn:
+            self._record(batch, reading, answers.select(positions), positions[-1] + 1)
+            self._review_shortcut()
+
+    def _route(self, batch: Encoded) -> Routes | None:
+        # Labels or settings may have come since the last batch.
+        self._review_shortcut()
+        return self.shortcut.route(batch)
+
+    def _review_shortcut(self) -> None:
+        known, method = self.class_settings, self.methods.get(self._method_in_use)
+        # Priors and costs act on small probabilities, which a student knows too roughly.
+        is_barred = self.learning or self.snapshot or known.priors or known.costs
+        is_allowed = self._config.shortcut and method and method.can_be_imitated and not is_barred
+        self.shortcut.review(method if is_allowed else None, known)
+
+    def _renormalise(self, rows: Tensor, crops: Sequence[Tensor], clock: int) -> None:
         used = map(self.find_method, self._list_used_methods())
         if self.renormalisation and (readers := [each for each in used if each.reads_renormalised]):
             self.renormalisation.observe(
                 rows,
-                batch.crops,
+                crops,
                 clock,
                 wanted=any(each.wants_renormalised for each in readers),
                 in_use=any("renormalised" in each.list_predictors() for each in readers),
             )
+
+    def _learn_some(self, batch: Encoded, routes: Routes) -> _Reading:
+        """The student answers the images that were skipped, and the method the others."""
+        bank, clock, guess = self.bank, self.bank.clock, routes.guess
+        method = self.find_method(self.settings.method)
+        rows = bank.add(routes.fill(batch), routes.kinds)
+        answers, unfamiliarity = guess.answers.clone(), guess.unfamiliarity.clone()
+        if examined := routes.examined:
+            self._renormalise(rows[examined], batch.select(examined).crops, clock)
+            found = self.class_settings.widen(method.predict(rows[examined]))
+            *_, answers[examined], unfamiliarity[examined] = _Reading.of(
+                bank, rows[examined], method, found
+            )
+        bank.note_answers(rows, answers)
+        self.shortcut.observe(routes, answers)
+        return _Reading(bank, rows, method, answers, unfamiliarity)
+
+    def _learn(self, batch: Encoded) -> _Reading:
+        bank, clock, widen = self.bank, self.bank.clock, self.class_settings.widen
+        method, rows = self.find_method(self.settings.method), bank.add(batch)
+        self._renormalise(rows, batch.crops, clock)
         answers = widen(method.predict(rows))
         # The frozen model's, so that a learner has no say in which rows the bank keeps.
         bank.note_answers(rows, answers)
         if not self.learning:
-            return _Reading(bank, rows, method, answers)
+            return _Reading.of(bank, rows, method, answers)
         second = self.find_method(SECOND_OPINION)
         opinions = answers if second is method else widen(second.predict(rows))
         fresh = rows[bank.is_fresh_since(clock)[rows]]
         outputs = self.learning.observe(list_samples(batch, rows, opinions, fresh))
         if not self.learning.in_use:
-            return _Reading(bank, rows, method, answers)
+            return _Reading.of(bank, rows, method, answers)
         bank.note_learned(rows, *outputs)
         method = self.find_method(self.settings.method, learned=True)
-        return _Reading(bank, rows, method, widen(method.predict(rows)))
+        return _Reading.of(bank, rows, method, widen(method.predict(rows)))
 
     def _consult(self, batch: Encoded) -> _Reading:
         """Answers from a copy of the bank."""
@@ -366,7 +455,9 @@ class Stream:
         key = self._method_in_use if snapshot.bank.has_evidence else _MethodKey("source", False)
         bank, rows = snapshot.bank.copy_with(batch)
         if key.learned and self.learning:
-            bank.note_learned(rows, *self.learning.learner.infer(torch.stack(list(batch.crops))))
+            bank.note_learned(
+                rows, *self.learning.infer(torch.stack(list(batch.crops)), rows.device)
+            )
         method = self._create_method(key, bank)
         method.is_in_sequence = False
         if snapshot.method[0]:
@@ -376,7 +467,7 @@ class Stream:
         answers = self.class_settings.widen(method.predict(rows))
         # If a refit was due, a frozen stream pays for it only once.
         snapshot.method = method.save()
-        return _Reading(bank, rows, method, answers)
+        return _Reading.of(bank, rows, method, answers)
 
     def _take_snapshot(self) -> Snapshot:
         method = self.methods.get(self._method_in_use)

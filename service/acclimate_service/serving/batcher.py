@@ -1,82 +1,97 @@
-"""The one thread that runs the frozen models. It encodes whatever is waiting as one batch."""
+"""Runs the frozen models on what is waiting, in small batches. The streams take turns."""
 
+import asyncio
 import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from itertools import accumulate, batched, pairwise
 
-from acclimate.streams import Encoded, PreparedImage, StreamManager
+from acclimate.streams import Encoded, PreparedImage, Router, StreamManager, start_light_workers
+from acclimate.types import StreamKey
 from acclimate_service.telemetry.metrics import Metrics
-
-# Requests are merged up to this many images. Past it, a CPU gains nothing and answers wait.
-_BATCH_LIMITS = {"cpu": 16, "cuda": 256}
 
 
 @dataclass(frozen=True)
 class _Job:
     images: Sequence[PreparedImage]
+    router: Router | None
     future: Future[Encoded] = field(default_factory=Future)
     queued_at: float = field(default_factory=time.perf_counter)
 
-    def can_join(self, first: _Job, room: int) -> bool:
-        """Exact images run on an engine of their own."""
-        return len(self.images) <= room and self.images[0].is_exact == first.images[0].is_exact
+    @property
+    def kind(self) -> tuple[bool, bool]:
+        """Jobs of one kind can merge. Exact images run on an engine of their own."""
+        return self.images[0].is_exact, self.router is None
 
 
 class Batcher:
     def __init__(self, manager: StreamManager, metrics: Metrics) -> None:
         self._encoder = manager.encoder
         self._metrics = metrics
-        self._jobs: deque[_Job] = deque()
-        self._changed = threading.Condition()
-        self._closing = False
-        self._thread = threading.Thread(target=self._work, name="models", daemon=True)
-        self._thread.start()
+        self._jobs: dict[StreamKey, deque[_Job]] = {}
+        """The stream whose turn it is comes first."""
+        self._lock = threading.Lock()
+        # With several, the engines have passes to run while a batch is put together or ended.
+        self._threads = (
+            start_light_workers(3, "models")
+            if self._encoder.is_concurrent
+            else ThreadPoolExecutor(1, "models")
+        )
 
-    def encode(self, images: Sequence[PreparedImage]) -> Future[Encoded]:
-        """Cancel the future, and the images never reach the models."""
-        job = _Job(images)
-        with self._changed:
-            self._jobs.append(job)
-            self._changed.notify()
-        return job.future
+    async def encode(
+        self, key: StreamKey, images: Sequence[PreparedImage], router: Router | None
+    ) -> Encoded:
+        """Cancel it, and the images that are still waiting never reach the models.
+
+        With a `router`, the extractors run only on the images that it picks.
+        """
+        parts = batched(images, self._encoder.best_batch, strict=False)
+        jobs = [_Job(part, router) for part in parts]
+        with self._lock:
+            self._jobs.setdefault(key, deque()).extend(jobs)
+        for _ in jobs:
+            self._threads.submit(self._work)
+        try:
+            found = await asyncio.gather(*(asyncio.wrap_future(job.future) for job in jobs))
+        finally:
+            for job in jobs:
+                job.future.cancel()
+        return found[0] if len(found) == 1 else Encoded.join(found)
 
     def close(self) -> None:
         """Finishes what is queued."""
-        with self._changed:
-            self._closing = True
-            self._changed.notify()
-        self._thread.join()
+        self._threads.shutdown()
 
     def _work(self) -> None:
-        while taken := self._take():
-            if jobs := [job for job in taken if job.future.set_running_or_notify_cancel()]:
-                for job in jobs:
-                    waited = time.perf_counter() - job.queued_at
-                    self._metrics.stage_seconds.labels("queue").observe(waited)
-                self._run_batch(jobs)
+        if jobs := [job for job in self._take() if job.future.set_running_or_notify_cancel()]:
+            for job in jobs:
+                waited = time.perf_counter() - job.queued_at
+                self._metrics.stage_seconds.labels("queue").observe(waited)
+            self._run_batch(jobs)
 
     def _take(self) -> list[_Job]:
         """Nothing waits for company: batches form under load."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._closing)
-            jobs, room = list[_Job](), _BATCH_LIMITS[self._encoder.device.type]
-            while self._jobs and (not jobs or self._jobs[0].can_join(jobs[0], room)):
-                jobs.append(self._jobs.popleft())
+        jobs, room = list[_Job](), self._encoder.best_batch
+        with self._lock:
+            while self._jobs:
+                key, waiting = next(iter(self._jobs.items()))
+                if jobs and (len(waiting[0].images) > room or waiting[0].kind != jobs[0].kind):
+                    break
+                jobs.append(waiting.popleft())
                 room -= len(jobs[-1].images)
-            return jobs
+                del self._jobs[key]
+                if waiting:
+                    self._jobs[key] = waiting
+        return jobs
 
     def _run_batch(self, jobs: Sequence[_Job]) -> None:
-        images = [image for job in jobs for image in job.images]
-        self._metrics.batch_size.observe(len(images))
+        self._metrics.batch_size.observe(sum(len(job.images) for job in jobs))
         try:
             with self._metrics.stage_seconds.labels("encode").time():
-                batch = self._encoder.encode(images)
-                ends = list(accumulate(len(job.images) for job in jobs))
-                parts = [batch.select(range(start, end)) for start, end in pairwise([0, *ends])]
+                parts = self._encode(jobs)
         except Exception as error:
             if len(jobs) == 1:
                 jobs[0].future.set_exception(error)
@@ -87,3 +102,16 @@ class Batcher:
             return
         for job, part in zip(jobs, parts, strict=True):
             job.future.set_result(part)
+
+    def _encode(self, jobs: Sequence[_Job]) -> list[Encoded]:
+        images = [image for job in jobs for image in job.images]
+        batch = self._encoder.encode(images, lazy=jobs[0].router is not None)
+        ends = accumulate((len(job.images) for job in jobs), initial=0)
+        spans = [range(*pair) for pair in pairwise(ends)]
+        examined = [
+            span[at]
+            for job, span in zip(jobs, spans, strict=True)
+            if job.router
+            for at in job.router.route(batch.select(span)).examined
+        ]
+        return list(map(self._encoder.extract(batch, examined).select, spans))

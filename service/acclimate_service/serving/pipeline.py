@@ -2,32 +2,23 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from acclimate import ImageError, Prediction
-from acclimate.options import MAX_PIXELS, NO_LEARNER
-from acclimate.streams import (
-    Encoded,
-    ImageInput,
-    Metadata,
-    PreparedImage,
-    StreamManager,
-    check_prepared,
-    count_pixels,
-)
+from acclimate import Prediction
+from acclimate.options import NO_LEARNER
+from acclimate.streams import Encoded, Metadata, Outcome, Router, StreamManager
 from acclimate.types import StreamKey
-from acclimate_service.errors import TooLargeError
 from acclimate_service.serving.admission import Admission
 from acclimate_service.serving.batcher import Batcher
+from acclimate_service.serving.decoding import Decoder, Images
 from acclimate_service.serving.health import ModelHealth
 from acclimate_service.serving.workers import Kind, Workers
-from acclimate_service.settings import MAX_REQUEST_PIXELS, Settings
+from acclimate_service.settings import Settings
 from acclimate_service.telemetry.metrics import Metrics
 
-Images = Sequence[ImageInput | ImageError]
 # No stream has an empty name.
 _SLOW_READS = StreamKey("", "")
 _NO_METADATA = Metadata()
@@ -46,6 +37,7 @@ class Pipeline:
             count_waiting=self.admission.waiting.used.total,
             is_ready=lambda: self.health.is_healthy,
         )
+        self._decoder = Decoder(manager)
         self._batcher = Batcher(manager, self.metrics)
         self._workers = Workers()
         self._callers = ThreadPoolExecutor(_CALLS_AT_ONCE, "model-server")
@@ -69,7 +61,8 @@ class Pipeline:
         pool, run = self.manager.pool, partial(self._workers.run, key)
         with self.admission.admit(key, len(images)), queued as earlier_changes:
             async with self.health.watch():
-                batch = await self.encode(images, metadata, exact=self.manager.is_shadow(key))
+                router = self.manager.find_router(key) if learn and not explain else None
+                batch = await self.encode(key, images, metadata, router)
                 await earlier_changes
                 if key not in pool.streams:
                     # Only the stream itself can say whether the batch completes a step.
@@ -77,17 +70,23 @@ class Pipeline:
                 answer = partial(
                     self._answer, key, batch, top_k=top_k, explain=explain, learn=learn
                 )
-                return await run(partial(self._choose_worker, key, len(batch)), answer)
+                outcome = await run(partial(self._choose_worker, key, len(batch)), answer)
+            if outcome.is_behind:
+                await self._workers.start(key, "refit", partial(self.manager.catch_up, key))
+        return outcome.predictions
 
-    async def encode(self, images: Images, metadata: Metadata, *, exact: bool) -> Encoded:
+    async def encode(
+        self, key: StreamKey, images: Images, metadata: Metadata, router: Router | None
+    ) -> Encoded:
+        exact = self.manager.is_shadow(key)
         with self.metrics.stage_seconds.labels("decode").time():
-            prepared = await self._prepare(images, exact=exact)
+            prepared = await self._decoder.prepare(key, images, exact=exact, lazy=bool(router))
         attach = partial(self.manager.encoder.attach, prepared, metadata)
         if self.manager.encoder.source.origin in ("remote", "external"):
             attached = await asyncio.wrap_future(self._callers.submit(attach))
         else:
             attached = attach()
-        return await asyncio.wrap_future(self._batcher.encode(attached))
+        return await self._batcher.encode(key, attached, router)
 
     async def change[T](self, call: Callable[..., T], key: StreamKey, *arguments: Any) -> T:
         """Calls a method of the manager, after the stream's earlier batches and changes."""
@@ -116,23 +115,8 @@ class Pipeline:
         gathered = stream.learning.gathered if stream and stream.learning else 0
         return "step" if gathered + images >= settings.step_images else "slow"
 
-    def _answer(self, key: StreamKey, batch: Encoded, **options: Any) -> list[Prediction]:
+    def _answer(self, key: StreamKey, batch: Encoded, **options: Any) -> Outcome:
         with self.metrics.stage_seconds.labels("label").time():
-            outcome = self.manager.answer(key, batch, **options)
+            outcome = self.manager.answer(key, batch, defer=True, **options)
         self.metrics.count_outcome(outcome)
-        return outcome.predictions
-
-    async def _prepare(self, images: Images, *, exact: bool) -> list[PreparedImage]:
-        if len(images) * MAX_PIXELS > MAX_REQUEST_PIXELS:
-            await asyncio.to_thread(_check_pixels, images)
-        encoder = self.manager.encoder
-        decoding = [encoder.decoders.submit(encoder.try_prepare, each, exact) for each in images]
-        return check_prepared(await asyncio.gather(*map(asyncio.wrap_future, decoding)))
-
-
-def _check_pixels(images: Images) -> None:
-    pixels = sum(count_pixels(image) for image in images if isinstance(image, bytes))
-    if pixels > MAX_REQUEST_PIXELS:
-        raise TooLargeError(
-            f"{pixels:,} pixels are over the limit of {MAX_REQUEST_PIXELS:,} a request."
-        )
+        return outcome

@@ -81,6 +81,7 @@ class Metrics:
             self._rollbacks.labels(reason)
         self._images = counter("images", "Images answered.")
         self._changed = counter("changed_answers", "Answers that differ from the source's.")
+        self._skipped = counter("skipped_images", "Images answered without the extractor.")
         self._totals, self._counting = (0, 0), threading.Lock()
         gauge(
             "changed_ratio",
@@ -99,6 +100,7 @@ class Metrics:
         images, changed = len(outcome.predictions), sum(p.changed for p in outcome.predictions)
         self._images.inc(images)
         self._changed.inc(changed)
+        self._skipped.inc(outcome.skipped)
         with self._counting:
             self._totals = self._totals[0] + images, self._totals[1] + changed
         self._drift_changes.inc(outcome.change_points)

@@ -44,6 +44,7 @@ class StreamSeries:
         shadow = gauge("shadow", "1 in shadow mode.")
         changed = gauge("changed_ratio", "Share of recent answers that adaptation changed.")
         repeated = gauge("repeated_ratio", "Share of the latest images that are repeats.")
+        skipped = gauge("skipped_ratio", "Share of recent images that skipped the extractor.")
         estimated = gauge("estimated_accuracy", "Without labels, from 0 to 1.", "answers")
         error = gauge("estimate_error", "Holds the truth nine times in ten.", "answers")
         measured = gauge("measured_accuracy", "On the labels given as feedback.", "answers")
@@ -67,6 +68,7 @@ class StreamSeries:
             shadow.add_metric([name], info.shadow)
             changed.add_metric([name], signals.changed_share)
             repeated.add_metric([name], signals.repeated_share)
+            skipped.add_metric([name], signals.skipped_share)
             # Two classes can have one name, and two series cannot.
             for pair, share in {
                 (each.source, each.adapted): each.share

@@ -26,6 +26,8 @@ from acclimate.methods.consensus.self_training import Beliefs, Fit
 from acclimate.methods.consensus.statistics import Statistics, measure_window
 
 _FEWEST_AFTER_A_CHANGE = 16
+# A refit waits until after a batch of fewer images, where it would be most of the latency.
+_SMALL_BATCH, _SMALL_BANK = 16, 256
 
 
 class Consensus(Method):
@@ -35,11 +37,13 @@ class Consensus(Method):
     def __init__(self, bank: BankView, search: Search) -> None:
         super().__init__(bank, search)
         self._refit: Refit | None = None
+        self._is_behind = False
         self._evidence = torch.empty(0)
         """[rows, classes]. An old row keeps the correction that suited its own time."""
 
     def predict(self, rows: Tensor) -> Tensor:
-        refit = self._refit_if_due()
+        can_wait = len(rows) < _SMALL_BATCH and len(self.bank) > _SMALL_BANK
+        refit = self._refit_if_due(slack=_SMALL_BATCH * can_wait)
         statistics, labelled = refit.statistics, refit.labelled
         logits = self._ask(rows, refit.ensemble, labelled)
         # Where no cluster speaks for a row, removing the bias is all there is to gain.
@@ -56,7 +60,7 @@ class Consensus(Method):
         return labelled.override(rows, logits.softmax(1)) if labelled else logits.softmax(1)
 
     def explain(self, rows: Tensor) -> Tensor:
-        refit, features = self._refit_if_due(), self.bank.generic_features
+        refit, features = self._refit or self._refit_if_due(), self.bank.generic_features
         say = features.new_zeros(len(rows), len(features))
         if refit.fit:
             inputs = refit.fit.ridge.embed(features)
@@ -75,6 +79,18 @@ class Consensus(Method):
     @property
     def trust(self) -> float:
         return self._refit.statistics.fit_share if self._refit else 0.0
+
+    @property
+    def can_be_imitated(self) -> bool:
+        return bool(self._refit and not self._refit.runs)
+
+    @property
+    def is_behind(self) -> bool:
+        return self._is_behind
+
+    def catch_up(self) -> None:
+        if self._is_behind:
+            self._refit_if_due()
 
     def list_predictors(self) -> list[str]:
         ensemble = self._refit.ensemble if self._refit else Ensemble()
@@ -103,16 +119,18 @@ class Consensus(Method):
         self._refit = Refit.load(notes, tensors, self.bank, self.constants)
         self._evidence = tensors["evidence"]
 
-    def _refit_if_due(self) -> Refit:
+    def _refit_if_due(self, slack: int = 0) -> Refit:
         refit, bank = self._refit, self.bank
         if refit and refit.ensemble.suits(bank) and refit.label_revision == bank.label_revision:
             waiting = int(bank.is_fresh_since(refit.clock).sum())
             # More often while the bank is small, or the stream has just changed.
             young = int(bank.is_fresh_since(bank.changed_at).sum()) / 8
             least = _FEWEST_AFTER_A_CHANGE if bank.changed_at else 0
-            if waiting < min(self.constants.refit_every, max(least, young)):
+            due = min(self.constants.refit_every, max(least, young))
+            if waiting < due + slack:
+                self._is_behind = waiting >= due
                 return refit
-        self._refit = self._fit_bank()
+        self._refit, self._is_behind = self._fit_bank(), False
         return self._refit
 
     def _ask(self, rows: Tensor, ensemble: Ensemble, labelled: LabelledRows | None) -> Tensor:

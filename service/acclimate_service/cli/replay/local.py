@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from acclimate import ModelInfo, StreamInfo
-from acclimate.streams import Encoded, Metadata, StreamFactory, StreamManager, StreamPool
+from acclimate.streams import Encoded, Metadata, Router, StreamFactory, StreamManager, StreamPool
 from acclimate.types import StreamKey
 from acclimate_service.cli.replay.target import Answer
-from acclimate_service.serving.pipeline import Images, Pipeline
+from acclimate_service.serving.decoding import Images
+from acclimate_service.serving.pipeline import Pipeline
 from acclimate_service.settings import Settings
 
 _MOST_CACHED_BYTES = 1 << 30
@@ -24,18 +25,23 @@ class _CachingPipeline(Pipeline):
         self._cache: dict[bytes, Encoded] = {}
         self._bytes = 0
 
-    async def encode(self, images: Images, metadata: Metadata, *, exact: bool) -> Encoded:
+    async def encode(
+        self, key: StreamKey, images: Images, metadata: Metadata, router: Router | None
+    ) -> Encoded:
         if not self.is_filling:
-            return await super().encode(images, metadata, exact=exact)
+            return await super().encode(key, images, metadata, router)
         keys = [hashlib.sha256(each).digest() for each in images if isinstance(each, bytes)]
-        if self.is_reading and not exact and all(key in self._cache for key in keys):
-            return Encoded.join([self._cache[key] for key in keys])
-        batch = await super().encode(images, metadata, exact=exact)
-        tensors = batch.logits, batch.source_features, batch.generic_features, *batch.crops
-        self._bytes += sum(each.nbytes for each in tensors)
-        if self._bytes <= _MOST_CACHED_BYTES:
-            light = replace(batch, images=())
-            self._cache |= {key: light.select([at]) for at, key in enumerate(keys)}
+        is_cached = all(each in self._cache for each in keys)
+        if self.is_reading and is_cached and not self.manager.is_shadow(key):
+            return Encoded.join([self._cache[each] for each in keys])
+        # Another order may need the generic features of an image that this one skips.
+        batch = await super().encode(key, images, metadata, None if self.is_reading else router)
+        light, is_whole = replace(batch, images=()), batch.generic_features.any(1).tolist()
+        for at, digest in enumerate(keys):
+            if is_whole[at] and digest not in self._cache and self._bytes <= _MOST_CACHED_BYTES:
+                self._cache[digest] = one = light.select([at])
+                tensors = one.logits, one.source_features, one.generic_features, *one.crops
+                self._bytes += sum(each.nbytes for each in tensors)
         return batch
 
 
