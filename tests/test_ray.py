@@ -8,7 +8,7 @@ import pytest
 from acclimate import Client
 from benchmarks.faults.cluster import KEY, running_cluster
 from benchmarks.faults.failover import BATCH_SIZE, play, spread_streams
-from benchmarks.harness import RedisServer
+from benchmarks.harness import RedisServer, wait_until
 from tests.helpers import files, picture, pictures, saved
 
 
@@ -50,6 +50,17 @@ def test_it_is_the_same_api_and_every_route_finds_the_streams_replica(cluster, a
     assert httpx.get(f"{cluster.base_url}/streams").status_code == 401
     assert cluster.post("/predict", content=bytes(3 << 20)).status_code == 413
     assert "error" in cluster.post("/v2/models/acclimate/infer", content=b"{").json()
+
+    def count_refusals():
+        metrics = cluster.read_metrics().items()
+        found = (
+            (key[-1], n)
+            for key, n in metrics
+            if key[0] == "acclimate_errors_total" and key[-2] == "gateway"
+        )
+        return sorted(status for status, count in found for _ in range(int(count)))
+
+    wait_until(lambda: [each for each in count_refusals() if each != "503"] == ["401", "413"])
 
 
 def test_a_stream_can_be_copied_to_either_replica(cluster):

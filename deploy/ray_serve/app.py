@@ -27,7 +27,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
         sizes = {name: float(value) for name, value in {**_DEFAULTS, **arguments}.items()}
     except ValueError as error:
         raise SettingError(f"Each of {', '.join(_DEFAULTS)} must be a number.") from error
-    # LoadedModel here, a wrong setting is one line. In a replica, it would be many failed starts.
+    # Found here, a wrong setting is one line. In a replica, it would be many failed starts.
     server = read_environment()
     Access.decide(server, loopback_only=False)
     if "://" not in (server.state or ""):

@@ -15,7 +15,7 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from acclimate import AcclimateError, options
 from acclimate.listing import read_names
@@ -26,6 +26,7 @@ from acclimate_service.http.body_limit import LimitBody
 from acclimate_service.http.open_inference.messages import InferRequest
 from acclimate_service.http.refusals import refuse
 from deploy.ray_serve.messages import Call, Reply
+from deploy.ray_serve.refusals import Refusals
 
 # Few, in case it is the request that kills replicas.
 _ATTEMPTS = 3
@@ -41,11 +42,20 @@ class Gateway:
         is_external = settings.model == options.EXTERNAL
         self._scores = len(read_names(settings.labels, None)) if is_external else 0
         self._asked_at, self._any_runs = 0.0, True
-        self._app = CheckAccess(LimitBody(self._forward, settings, access.names), access)
+        self._checked = CheckAccess(LimitBody(self._forward, settings, access.names), access)
+        self._refusals = Refusals(replicas)
 
     async def __call__(self, request: Request) -> Any:
         # Ray Serve sends whatever is a Response, and a Response is an ASGI application.
-        return _Deferred(self._app)
+        return _Deferred(self._count_refusals)
+
+    async def _count_refusals(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def watch(message: Message) -> None:
+            if message.get("status", 0) >= 400 and not scope.get("has_reached_replica"):
+                self._refusals.count(scope["method"], message["status"])
+            await send(message)
+
+        await self._checked(scope, receive, watch)
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -69,6 +79,7 @@ class Gateway:
                     _PROBE_SECONDS / _ATTEMPTS if path in paths.PROBES else None
                 ):
                     reply = await self._wait_while_any_runs(replicas.answer.remote(call))
+                request.scope["has_reached_replica"] = True
                 return reply.to_response()
         raise HTTPException(503, "No replica has answered.")
 
@@ -120,7 +131,7 @@ async def _find_stream(request: Request, scores: int) -> str:
 
 
 class _Deferred(Response):
-    def __init__(self, app: CheckAccess) -> None:
+    def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

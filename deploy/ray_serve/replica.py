@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 
 from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
@@ -39,6 +40,10 @@ class Replica:
 
     async def read_metrics(self, call: Call) -> tuple[str, str]:
         return self._name, (await self.answer(call)).body.decode()
+
+    async def count_refusals(self, counts: Mapping[tuple[str, int], int]) -> None:
+        for (method, status), count in counts.items():
+            self._service.pipeline.metrics.count_replies(method, "gateway", status, count)
 
     async def hand_over(self, key: StreamKey, asker: str) -> None:
         # Not on the pipeline's workers: all of them could be waiting for streams from the asker.

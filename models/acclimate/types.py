@@ -16,6 +16,9 @@ STATUSES = (
     "unchanged",
 )
 
+TROUBLES = ("harm", "repeating", "unfamiliar", "changed")
+"""The worst first."""
+
 
 class StreamKey(NamedTuple):
     owner: str
@@ -210,6 +213,10 @@ class StreamInfo:
     costs: dict[str, float] | None = None
     frozen: bool = False
     copy_of: str | None = None
+    trouble: str | None = None
+    """One of TROUBLES, if someone should look at the stream."""
+    trouble_since: float | None = field(default=None, compare=False)
+    """Seconds since 1970."""
 
 
 @dataclass(frozen=True)
@@ -233,6 +240,7 @@ class StoredImage:
     label: int | None
     """The class given as feedback."""
     name: str | None = field(default=None, kw_only=True)
+    has_thumbnail: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)

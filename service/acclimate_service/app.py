@@ -17,7 +17,7 @@ from acclimate_service.http.body_limit import LimitBody
 from acclimate_service.http.open_inference import routes as open_inference
 from acclimate_service.http.refusals import install_error_handlers
 from acclimate_service.http.request_log import LogRequests
-from acclimate_service.http.routes import monitoring, page, predict, streams
+from acclimate_service.http.routes import monitoring, page, pictures, predict, streams
 from acclimate_service.serving.pipeline import Pipeline
 from acclimate_service.settings import Settings
 from acclimate_service.storage.opening import open_pool
@@ -59,7 +59,7 @@ def create_app(pipeline: Pipeline, access: Access, settings: Settings) -> FastAP
         static_url=paths.DOCS_ASSETS,
     )
     app.state.pipeline = pipeline
-    for group in (predict, streams, open_inference, monitoring, page):
+    for group in (predict, streams, pictures, open_inference, monitoring, page):
         app.include_router(group.router)
     app.mount(paths.PAGE_ASSETS, StaticFiles(directory=page.FILES))
     install_error_handlers(app)

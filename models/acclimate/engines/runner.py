@@ -44,6 +44,7 @@ _LARGEST_RUN = {"cpu": 16}
 _MOST_PIXELS_KEPT = 188_000
 # Decoding threads that one stream leaves to the others.
 _SPARE_DECODERS = 2
+_PREVIEW_SIDE = 512
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,14 @@ class Runner:
             return PreparedImage(id_, {own: own.crop(picture)}, original=original, picture=picture)
         return PreparedImage(id_, {each: each.crop(picture) for each in wanted}, original=original)
 
+    def preview(self, content: bytes) -> bytes:
+        """A small PNG of the whole image, as it is decoded for the models."""
+        with self.decode_budget.reserve(estimate_memory(content, _PREVIEW_SIDE)):
+            picture = decode_image(content, self.decoding, min_side=_PREVIEW_SIDE)
+            picture.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
+        picture.save(png := io.BytesIO(), "PNG", compress_level=1)
+        return png.getvalue()
+
     def prepare_exactly(self, image: PreparedImage) -> PreparedImage:
         if image.original is None:
             return replace(image, is_exact=True)
@@ -222,7 +231,7 @@ class Runner:
         }
         is_concurrent = all(engine.is_concurrent for engine in engines.values())
         with contextlib.nullcontext() if is_concurrent else self._lock:
-            crops = self._crop(images, {self.models[at].preprocessing for at in models})
+            crops = self.crop(images, {self.models[at].preprocessing for at in models})
             if self._last_batch:
                 # One batch is launched ahead. Any more, and waiting requests would never merge.
                 self._last_batch.synchronize()
@@ -235,7 +244,7 @@ class Runner:
                 self._last_batch.record(torch.cuda.current_stream(self.device))
             return crops[self.models[models[0]].preprocessing], [wait() for wait in waits]
 
-    def _crop(
+    def crop(
         self, images: Sequence[PreparedImage], wanted: set[Preprocessing]
     ) -> dict[Preprocessing, Tensor]:
         pictures = [image.pixels for image in images if image.pixels is not None]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from acclimate.bank import SKIPPED, Bank
 from acclimate.signals.audit import average
+from acclimate.signals.unfamiliarity import UNFAMILIAR
 from acclimate.types import Change, ClassShare
 
 WINDOW = 256
@@ -31,7 +32,7 @@ class RecentAnswers:
         return average(self._source != self._adapted)
 
     def measure_unfamiliar_share(self) -> float:
-        return average(self._unfamiliar > 0.5)
+        return average(self._unfamiliar > UNFAMILIAR)
 
     def measure_skipped_share(self) -> float:
         return average(self._is_skipped)

@@ -4,12 +4,14 @@ The sentence is a metric's label, so it holds no figure that keeps changing.
 """
 
 from acclimate.options import FEWEST_TO_ADAPT
-from acclimate.types import MeasuredAccuracy, Signals, StreamInfo
+from acclimate.types import TROUBLES, MeasuredAccuracy, Signals, StreamInfo
 
 _MOSTLY_REPEATS = 0.9
 _MANY_UNFAMILIAR = 0.1
 _NOTABLE_CHANGE = 0.02
 _FEWEST_BROKEN = 5
+# Less is what is left of a change that has been undone.
+_LASTING_DISTANCE = 0.1
 _FROZEN = "It is frozen, so it learns nothing from the images that it answers"
 
 
@@ -24,6 +26,19 @@ def find_status(info: StreamInfo, harm: str | None, trust: float) -> tuple[str, 
     status, reason = _judge(info, signals, trust)
     notes = [_describe_drift(signals), _describe_loss(info.measured_accuracy)]
     return status, "; ".join([reason, *filter(None, notes)]) + "."
+
+
+def find_trouble(info: StreamInfo, *, is_audited: bool) -> str | None:
+    """`is_audited` says whether an audit has been drawn since the images last changed."""
+    if info.status in TROUBLES:
+        return info.status
+    if not (drift := info.signals and info.signals.drift):
+        return None
+    gain = info.measured_accuracy and info.measured_accuracy.gain
+    if is_audited and gain and gain.low > 0:
+        return None
+    has_changed = drift.changes > 0 and drift.distance >= _LASTING_DISTANCE
+    return "changed" if (drift.kind == "images" if drift.kind else has_changed) else None
 
 
 def _judge(info: StreamInfo, signals: Signals, trust: float) -> tuple[str, str]:

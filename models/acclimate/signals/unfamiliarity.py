@@ -12,6 +12,8 @@ from acclimate.bank.geometry import affinity, find_centre
 from acclimate.gates import Gate, find_log_odds, load_gates
 
 GATES = load_gates("acclimate.signals")
+UNFAMILIAR = 0.5
+"""An image that scores more counts as one of no class."""
 _WINDOW, _NEIGHBOURS = 256, 8
 _REACH_POWER = 3
 # From this score on, adaptation may not make an image sure.

@@ -27,6 +27,7 @@ from acclimate.streams.journal import Journal
 from acclimate.streams.prediction_log import PredictionLog
 from acclimate.streams.stream import Stream, StreamConfig
 from acclimate.streams.student import Tuning
+from acclimate.streams.thumbnails import ReferenceThumbnails
 
 # Labelling is hundreds of small operations, and on a GPU dozens of them would wait for the device.
 _MOST_ROWS_ON_THE_HOST = 16_384
@@ -55,6 +56,8 @@ class StreamFactory:
         if reference and options.check_reference:
             check_accuracy(reference, self.source.labels)
         self.reference_info = describe_reference(reference) if reference else None
+        shown = files if options.thumbnails else None
+        self.reference_thumbnails = ReferenceThumbnails(shown, self.encoder)
         self.config = StreamConfig(
             StreamSettings.pick(vars(options)),
             options.bank_capacity,

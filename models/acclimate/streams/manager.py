@@ -28,11 +28,13 @@ from acclimate.options import (
     check_stream_name,
 )
 from acclimate.signals import bank_map
+from acclimate.signals.unfamiliarity import UNFAMILIAR
 from acclimate.streams.answers import build_predictions
 from acclimate.streams.pool import StreamPool
 from acclimate.streams.shortcut import Router
 from acclimate.streams.stream import Stream, StreamConfig
 from acclimate.types import (
+    TROUBLES,
     MapPoint,
     ModelInfo,
     Moment,
@@ -143,7 +145,9 @@ class StreamManager:
             stream.erase(image)
         self.pool.scrub()
 
-    def configure(self, key: StreamKey, changes: Mapping[str, Any]) -> StreamInfo:
+    def configure(
+        self, key: StreamKey, changes: Mapping[str, Any], *, create: bool = True
+    ) -> StreamInfo:
         if unknown := changes.keys() - Overrides.__annotations__.keys():
             raise TypeError(f"A stream has no setting {min(unknown)!r}.")
         given = {name: value for name, value in changes.items() if value is not None}
@@ -155,7 +159,7 @@ class StreamManager:
         original = given.pop("copy_of", None)
         # Before this stream's lock is taken, since nothing may hold two.
         parts = None if original is None else self._copy_state(key, original)
-        with self._open(self.pool.change(key, create=True)) as stream:
+        with self._open(self.pool.change(key, create=create)) as stream:
             # The same request may come twice.
             if parts and (stream.copy_of != original or stream.images):
                 if stream.bank:
@@ -174,11 +178,18 @@ class StreamManager:
     def describe(self, key: StreamKey) -> StreamInfo:
         return self.resolve(key.owner, self.pool.describe(key))
 
-    def list_streams(self, owner: str, search: str, limit: int | None) -> list[StreamInfo]:
+    def list_streams(
+        self, owner: str, search: str, limit: int | None, order: str = "name"
+    ) -> list[StreamInfo]:
         names = sorted(self.pool.list_names(owner))
-        names = [name for name in names if search.casefold() in name.casefold()][:limit]
-        found = self.pool.describe_some(owner, names)
-        return [self.resolve(owner, found[name]) for name in names if name in found]
+        names = [name for name in names if search.casefold() in name.casefold()]
+        described = self.pool.describe_some(owner, names[:limit] if order == "name" else names)
+        found = [described[name] for name in names if name in described]
+        if order == "trouble":
+            found.sort(
+                key=lambda info: ((*TROUBLES, None).index(info.trouble), -(info.trouble_since or 0))
+            )
+        return [self.resolve(owner, info) for info in found[:limit]]
 
     def resolve(self, owner: str, info: StreamInfo) -> StreamInfo:
         """With the settings in force. A stored stream knows only those of its last server."""
@@ -201,6 +212,15 @@ class StreamManager:
         with self._open(self.pool.read(key)) as stream:
             return _describe_rows(stream, suggest_rows(stream.bank, count))
 
+    def list_images(self, key: StreamKey, count: int, unfamiliar: bool) -> list[StoredImage]:
+        """The latest first."""
+        with self._open(self.pool.read(key)) as stream:
+            if not (bank := stream.bank):
+                return []
+            rows = bank.last_posted.argsort(stable=True).flip(0)
+            rows = rows[bank.unfamiliar[rows] > UNFAMILIAR] if unfamiliar else rows
+            return _describe_rows(stream, rows[:count].tolist())
+
     def history(self, key: StreamKey) -> list[Moment]:
         with self._open(self.pool.read(key)) as stream:
             return list(stream.monitor.history)
@@ -219,7 +239,8 @@ class StreamManager:
 
     def find_thumbnail(self, key: StreamKey, id_: str) -> bytes | None:
         stream = self.pool.streams.get(key)
-        return stream.thumbnails.jpegs.get(id_) if stream else None
+        own = stream.thumbnails.jpegs.get(id_) if stream else None
+        return own or self.factory.reference_thumbnails.jpegs.get(id_)
 
     def export(self, key: StreamKey, folder: PathLike) -> None:
         with self._open(self.pool.read(key)) as stream:
@@ -323,7 +344,8 @@ class StreamManager:
 def _describe_rows(stream: Stream, rows: list[int]) -> list[StoredImage]:
     images = stream.bank.describe_rows(rows)
     names = stream.labelling.log.find_names([image.id for image in images])
-    return [replace(image, name=names.get(image.id)) for image in images]
+    jpegs = stream.thumbnails.jpegs
+    return [replace(i, name=names.get(i.id), has_thumbnail=i.id in jpegs) for i in images]
 
 
 def _check_finite(batch: Encoded) -> None:

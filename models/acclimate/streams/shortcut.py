@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from acclimate.bank import CHOSEN, SAMPLED, SKIPPED, UNLABELLED, Bank, State
+from acclimate.bank.retention import limit_recent
 from acclimate.engines.encoder import Encoded
 from acclimate.methods import Method
 from acclimate.signals.drift import has_moved
@@ -141,8 +143,11 @@ class Shortcut:
             measure_unfamiliarity(bank, rows, known.widen(answers).argmax(1)),
             bank.generic_features[rows],
         )
-        student = Student.fit(examples, self._tuning)
-        is_useful = student.thresholds.sure_share >= self._tuning.least_skipped
+        student, tuning = Student.fit(examples, self._tuning), self._tuning
+        evidence = int(bank.is_fresh_since(bank.changed_at).sum())
+        # A small bank matures when its newest half is full.
+        ages = tuning.warm_up, max(tuning.warm_up, min(tuning.mature, limit_recent(bank.capacity)))
+        is_useful = student.thresholds.sure_share >= np.interp(evidence, ages, tuning.least_skipped)
         self._student = student if is_useful else None
         self._basis, self._fitted_at = self._describe_basis(method, known), bank.clock
         self._misses = 0

@@ -1,6 +1,7 @@
 """One flow of related images, with its own bank, method and learner."""
 
 import copy
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -23,7 +24,7 @@ from acclimate.methods import Method, find_method
 from acclimate.options import BANK_CAPACITY, DEFAULT, NO_LEARNER, Options, StreamSettings
 from acclimate.signals import Monitor
 from acclimate.signals.audit import Audit
-from acclimate.signals.status import find_status
+from acclimate.signals.status import find_status, find_trouble
 from acclimate.signals.unfamiliarity import find_limit, limit_confidence, measure_unfamiliarity
 from acclimate.streams.answers import Answers, list_neighbours
 from acclimate.streams.class_settings import CLASS_SETTINGS, ClassSettings
@@ -99,6 +100,7 @@ class Stream:
         self.measured_accuracy: MeasuredAccuracy | None = None
         self.harm: str | None = None
         """What the labels showed, if they have put the stream into shadow mode."""
+        self._trouble_since: float | None = None
         self._judged_since = 0
         """The bank's clock when the user last overruled that."""
         self.snapshot: Snapshot | None = None
@@ -138,6 +140,7 @@ class Stream:
             self.overrides |= {name: getattr(self.settings, name) for name in pinned}
             self.snapshot = self._take_snapshot().detach()
         self.snapshot = self.snapshot if is_frozen else None
+        self._note_trouble()
 
     def copy_from(self, name: str, parts: Mapping[str, State]) -> None:
         """Takes over what another stream has learned, and its settings, but not its record."""
@@ -164,6 +167,7 @@ class Stream:
         costs = self.class_settings.list_costs(self.bank.logits)
         if not self.harm and (harm := audit.find_harm(self._judged_since, costs)):
             self.harm, self.overrides = harm, self.overrides | {"shadow": True}
+        self._note_trouble()
 
     def erase(self, key: str) -> None:
         """Of the image with this id or name, only its part in means and weights stays."""
@@ -202,6 +206,7 @@ class Stream:
             "class_settings": self.class_settings.save(),
             "harm": self.harm,
             "judged_since": self._judged_since,
+            "trouble_since": self._trouble_since,
             "copy_of": self.copy_of,
         }
         parts = {key.part: method.save() for key, method in self.methods.items()}
@@ -240,6 +245,7 @@ class Stream:
         self.labelling.log.load_state_dict(parts)
         self.images, self.changed = head["images"], head["changed"]
         self.harm, self._judged_since = head.get("harm"), head.get("judged_since", 0)
+        self._trouble_since = head.get("trouble_since")
         self.copy_of, count = head.get("copy_of"), self.class_settings.count
         self.class_settings = ClassSettings.load(count, head.get("class_settings", {}))
         self.snapshot = Snapshot.load(parts, self.bank.reference) if Snapshot.is_in(parts) else None
@@ -298,7 +304,11 @@ class Stream:
             copy_of=self.copy_of,
         )
         status, reason = find_status(info, self.harm, self.monitor.trust)
-        return replace(info, status=status, reason=reason)
+        info = replace(info, status=status, reason=reason)
+        trouble = find_trouble(info, is_audited=self.bank.audited_at > self.bank.changed_at)
+        return replace(
+            info, trouble=trouble, trouble_since=self._trouble_since if trouble else None
+        )
 
     def answer(
         self, batch: Encoded, *, explain: bool = False, learn: bool = True, defer: bool = False
@@ -312,7 +322,7 @@ class Stream:
         own = known.widen(known.narrow(batch.logits).softmax(1))
         neighbours: list[list[Neighbour] | None] = [[] if explain else None for _ in batch.ids]
         answers = Answers(own, neighbours, own.new_ones(len(batch)), known.weigh(own))
-        step = min(_LARGEST_PART, self.bank.largest_batch)
+        step, looked_at = min(_LARGEST_PART, self.bank.largest_batch), self.monitor.looked_at
         for start in range(0, len(batch), step):
             part = batch.select(range(start, min(len(batch), start + step)))
             routes = self._route(part) if learn and not explain else None
@@ -326,6 +336,8 @@ class Stream:
         if learn:
             self.images += len(batch)
             self.changed += int((answers.classes != batch.logits.argmax(1)).sum())
+        if self.monitor.looked_at != looked_at:
+            self._note_trouble()
         if learn and not defer:
             self.catch_up()
         return answers
@@ -485,6 +497,10 @@ class Stream:
         self.monitor.update(self.images + so_far)
         if self.monitor.looked_at != looked_at:
             self._measure_accuracy()
+
+    def _note_trouble(self) -> None:
+        since = self._trouble_since or round(time.time(), 1)
+        self._trouble_since = since if self.describe().trouble else None
 
     def _measure_accuracy(self) -> None:
         self.measured_accuracy = None

@@ -13,9 +13,10 @@ from torch.nn.functional import normalize
 
 from acclimate.bank import State
 from acclimate.bank.geometry import multiply
+from acclimate.signals.unfamiliarity import UNFAMILIAR
 
 _POWERS = (1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_UNFAMILIAR, _TINY = 0.5, 1e-4
+_TINY = 1e-4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +28,12 @@ class Tuning:
     sampled: int = 64
     """After that, an image is sampled with a chance of this over the images so far."""
     least_sampled: float = 1 / 32
-    least_skipped: float = 0.25
-    """A student that is sure of a smaller share saves too little for the evidence that it costs."""
-    disagreement: float = 0.01
+    least_skipped: tuple[float, float] = (0.75, 0.2)
+    """The share that a student must be sure of, after the warm-up and once the bank is `mature`.
+    A hard stream goes on gaining from evidence, and skipping gives it less.
+    """
+    mature: int = 1024
+    disagreement: float = 0.005
     """The share of all images that may be skipped and get another answer for it."""
     novel: float = 0.03
     """The share of images, those least like any in the fit, that is never skipped."""
@@ -139,7 +143,7 @@ def _choose_thresholds(examples: Examples, inverse: Tensor, tuning: Tuning) -> T
         base = source_share * examples.own
         answers = base + leave_out(examples.answers - base)
         margins, order = _measure_margins(answers).where(is_usual, -1).sort(descending=True)
-        is_wrong = (answers.argmax(1) != classes) | (unfamiliar[:, 0] > _UNFAMILIAR)
+        is_wrong = (answers.argmax(1) != classes) | (unfamiliar[:, 0] > UNFAMILIAR)
         is_allowed = ((costs * is_wrong)[order].cumsum(0) <= tuning.disagreement) & (margins >= 0)
         if not len(sure := order[is_allowed]):
             return Thresholds(0.0, source_share, 0.0, most_variance, 1.0)

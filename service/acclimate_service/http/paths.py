@@ -5,6 +5,7 @@ DOCS_SCHEMA = "/docs-openapi.json"
 PAGE_ASSETS = "/assets"
 PROBES = ("/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready")
 METRICS = "/metrics"
+PREVIEW = "/preview"
 
 
 def is_public(path: str) -> bool:
@@ -21,4 +22,4 @@ def is_infer(path: str) -> bool:
 
 
 def takes_images(path: str) -> bool:
-    return path == "/predict" or is_infer(path)
+    return path in ("/predict", PREVIEW) or is_infer(path)

@@ -36,6 +36,26 @@ class StreamQuery(Strict):
 class ListQuery(Strict):
     search: str = Field("", description="Only names that hold this text, in any letter case.")
     limit: int | None = Field(None, ge=1, le=10**9)
+    order: Literal["name", "trouble"] = Field("name", description="Or the worst trouble first.")
+
+
+class ImagesQuery(StreamQuery):
+    count: int = Field(12, ge=1, le=256)
+    unfamiliar: bool = Field(False, description="Only those that look like none of the classes.")
+
+
+class ImageList(BaseModel):
+    stream: str
+    images: list[StoredImage]
+
+
+class ReferenceImage(BaseModel):
+    id: str = Field(description="For /thumbnails/{id}.")
+    label: str
+
+
+class ReferenceImages(BaseModel):
+    images: list[ReferenceImage]
 
 
 class PredictQuery(StreamQuery):

@@ -109,8 +109,11 @@ class Metrics:
             self._rollbacks.labels(harm).inc()
 
     def count_request(self, method: str, route: str, status: int, seconds: float) -> None:
-        known = method if method in HTTPMethod.__members__ else "other"
-        self._requests.labels(known, route, status).inc()
         self._request_seconds.labels(route).observe(seconds)
+        self.count_replies(method, route, status, 1)
+
+    def count_replies(self, method: str, route: str, status: int, count: int) -> None:
+        known = method if method in HTTPMethod.__members__ else "other"
+        self._requests.labels(known, route, status).inc(count)
         if status >= 400:
-            self._errors.labels(route, status).inc()
+            self._errors.labels(route, status).inc(count)

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from fastapi import HTTPException, Query, Response
+from fastapi import Query, Response
 
 from acclimate.streams import StreamManager
 from acclimate.types import StreamInfo, StreamKey
@@ -22,10 +22,8 @@ router = create_router("streams")
 def list_streams(
     query: Annotated[schemas.ListQuery, Query()], caller: Caller
 ) -> schemas.StreamList:
-    """In the order of their names."""
-    return schemas.StreamList(
-        streams=caller.manager.list_streams(caller.owner, query.search, query.limit)
-    )
+    found = caller.manager.list_streams(caller.owner, query.search, query.limit, query.order)
+    return schemas.StreamList(streams=found)
 
 
 @router.get("/streams/{name:path}")
@@ -47,6 +45,28 @@ async def configure_stream(
 @router.delete("/streams/{name:path}", status_code=204)
 async def forget_stream(name: str, caller: Caller) -> None:
     await caller.pipeline.change(caller.manager.forget, caller.key(name))
+
+
+@router.get("/stream")
+def describe_stream_by_query(query: OneStream, caller: Caller) -> StreamInfo:
+    """As /streams/{name}, and for any name: a client drops `.` and `..` from a path."""
+    return describe_stream(query.stream, caller)
+
+
+@router.put("/stream")
+async def configure_existing_stream(
+    settings: schemas.StreamSettings,  # type: ignore[valid-type]
+    query: OneStream,
+    caller: Caller,
+) -> StreamInfo:
+    """As PUT /streams/{name}, but it never creates a stream."""
+    configure = partial(caller.manager.configure, create=False)
+    return await caller.pipeline.change(configure, caller.key(query.stream), dict(settings))
+
+
+@router.delete("/stream", status_code=204)
+async def forget_stream_by_query(query: OneStream, caller: Caller) -> None:
+    await forget_stream(query.stream, caller)
 
 
 @router.get("/settings")
@@ -77,16 +97,6 @@ async def draw_map(query: OneStream, caller: Caller) -> schemas.Map:
     """The newest images of the bank on a plane, with similar ones close together."""
     points = await caller.pipeline.read_slowly(caller.manager.map, caller.key(query.stream))
     return schemas.Map(stream=query.stream, points=points)
-
-
-@router.get(
-    "/thumbnails/{id}", response_class=Response, responses={200: {"content": {"image/jpeg": {}}}}
-)
-async def read_thumbnail(id: str, query: OneStream, caller: Caller) -> Response:
-    """Only on a server that was started with --thumbnails."""
-    if not (jpeg := caller.manager.find_thumbnail(caller.key(query.stream), id)):
-        raise HTTPException(404, "The server has no thumbnail of this image.")
-    return Response(jpeg, media_type="image/jpeg", headers={"Cache-Control": "no-store"})
 
 
 @router.get(

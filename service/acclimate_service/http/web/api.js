@@ -22,9 +22,7 @@ async function send(path, { query = {}, json, ...options } = {}) {
     const headers = { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` };
     if (json) [headers["Content-Type"], options.body] = ["application/json", JSON.stringify(json)];
     const response = await fetch(`${path}?${new URLSearchParams(query)}`, { ...options, headers })
-      .catch((error) => {
-        throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
-      });
+      .catch(() => Promise.reject(new Error("The server cannot be reached.")));
     if (response.ok) return response;
     if (response.status === 401) {
       if (sentKey === key) await (asking ??= askForKey());
@@ -38,27 +36,31 @@ async function send(path, { query = {}, json, ...options } = {}) {
 }
 
 const read = async (path, options) => (await send(path, options)).json();
-const locate = (stream) => `streams/${encodeURIComponent(stream)}`;
+const list = async (field, path, query) => (await read(path, { query }))[field];
 
 export const api = {
   model: () => read("model"),
   settings: () => read("settings"),
   setShadow: (shadow) => read("settings", { method: "PUT", json: { shadow } }),
-  streams: async (search, limit) => (await read("streams", { query: { search, limit } })).streams,
-  describe: (stream) => read(locate(stream)),
-  configure: (stream, json) => read(locate(stream), { method: "PUT", json }),
-  forget: (stream) => send(locate(stream), { method: "DELETE", keepalive: true }),
-  history: async (stream) => (await read("history", { query: { stream } })).history,
-  map: async (stream) => (await read("map", { query: { stream } })).points,
-  suggest: async (stream, count) =>
-    (await read("feedback/suggestions", { query: { stream, count } })).images,
+  streams: (search, limit) => list("streams", "streams", { search, limit, order: "trouble" }),
+  describe: (stream) => read("stream", { query: { stream } }),
+  configure: (stream, json) => read("stream", { method: "PUT", query: { stream }, json }),
+  forget: (stream) => send("stream", { method: "DELETE", query: { stream }, keepalive: true }),
+  history: (stream) => list("history", "history", { stream }),
+  map: (stream) => list("points", "map", { stream }),
+  images: (stream, count, unfamiliar) => list("images", "images", { stream, count, unfamiliar }),
+  reference: () => list("images", "reference"),
+  labels: (stream) => list("labels", "feedback", { stream }),
+  suggest: (stream, count, purpose) => list("images", "feedback/suggestions", { stream, count, purpose }),
   feedback: (stream, id, label) =>
     read("feedback", { method: "POST", query: { stream }, json: { labels: [{ id, label }] } }),
   thumbnail: async (stream, id) => (await send(`thumbnails/${id}`, { query: { stream } })).blob(),
-  async predict(stream, blobs, signal) {
+  preview: async (body) => (await send("preview", { method: "POST", body })).blob(),
+  /** Each image is a blob and its name. */
+  async predict(stream, images) {
     const body = new FormData();
-    for (const blob of blobs) body.append("images", blob);
+    for (const [blob, name] of images) body.append("images", blob, name);
     const query = { stream, top_k: 1, explain: true };
-    return (await read("predict", { method: "POST", query, body, signal })).predictions;
+    return (await read("predict", { method: "POST", query, body })).predictions;
   },
 };

@@ -36,9 +36,7 @@ function addHaze({ data }, severity) {
 export const CORRUPTIONS = { Noise: addNoise, Blur: blur, Haze: addHaze };
 
 export async function corrupt(file, kind, severity, seed) {
-  if (!severity) return file;
-  const bitmap = await createImageBitmap(file).catch(() => null);
-  if (!bitmap) return null;
+  const bitmap = await createImageBitmap(file);
   const scale = Math.min(1, SIDE / Math.min(bitmap.width, bitmap.height));
   const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.round(side * scale));
   const context = new OffscreenCanvas(width, height).getContext("2d", { willReadFrequently: true });

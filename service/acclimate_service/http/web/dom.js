@@ -2,7 +2,8 @@
 
 export const byId = (id) => document.getElementById(id);
 export const percent = (share) => `${Math.round(100 * share)}%`;
-export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+export const count = (number, noun, plural = `${noun}s`) => `${number.toLocaleString("en")} ${number === 1 ? noun : plural}`;
+export const linkTo = (stream) => `#streams/${encodeURIComponent(stream)}`;
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -35,14 +36,36 @@ export function notify(message) {
   noticeTimer = setTimeout(() => byId("notice").replaceChildren(), 6000);
 }
 
-/** For event handlers: a failure is shown, unless the page itself called the work off. */
-export const reporting = (work) => async (...given) => {
+let failed = null;
+
+function showFailure(work, error, retry) {
+  failed = work;
+  byId("failure").hidden = false;
+  byId("failure-text").textContent = error.message;
+  byId("retry").onclick = () => {
+    byId("failure").hidden = true;
+    retry();
+  };
+  byId("dismiss").onclick = () => (byId("failure").hidden = true);
+}
+
+/** A failure stays on the page, with a way to try again, until the same work succeeds. */
+export const reporting = (work) => async function attempt(...given) {
   try {
     await work(...given);
+    if (failed === work) byId("failure").hidden = true;
   } catch (error) {
-    if (error.name !== "AbortError") notify(error.message);
+    showFailure(work, error, () => attempt(...given));
   }
 };
+
+/** Repeats `work` while the page that it serves can be seen. */
+export function poll(page, work, milliseconds) {
+  setTimeout(async () => {
+    if (!page.hidden && !document.hidden) await reporting(work)();
+    poll(page, work, milliseconds);
+  }, milliseconds);
+}
 
 export function openDialog(dialog) {
   dialog.returnValue = "";

@@ -1,14 +1,18 @@
-// The images that a user drops or picks, each with the name of its folder.
+// The files that a user drops or picks, and the classes that their folders name.
 
-const IMAGE = /\.(jpe?g|jfif|png|webp|avif|hei[cf]|gif|bmp|tiff?)$/i;
+import { findClasses, readIndex } from "./model.js";
+
 const HIDDEN = /(^|\/)(\.|__MACOSX\/)/;
 
-const describe = (file, path) => ({ file, path, folder: path.split("/").at(-2) });
-const keepImages = (found) =>
-  found.filter(({ file, path }) => !HIDDEN.test(path) && (IMAGE.test(path) || file.type.startsWith("image/")));
+/** As in `acclimate replay`, a class is the first folder under the one that was given. */
+function describe(found) {
+  const visible = found.filter(({ path }) => !HIDDEN.test(path));
+  const isOneFolder = new Set(visible.map(({ path }) => path.split("/")[0])).size === 1;
+  return visible.map(({ file, path }) => ({ file, path, folder: path.split("/").slice(isOneFolder ? 1 : 0, -1)[0] }));
+}
 
 async function walk(entry) {
-  if (entry.isFile) return [describe(await new Promise((...ends) => entry.file(...ends)), entry.fullPath)];
+  if (entry.isFile) return [{ file: await new Promise((...ends) => entry.file(...ends)), path: entry.fullPath.slice(1) }];
   const reader = entry.createReader(), found = [];
   // A reader gives at most a hundred entries a call.
   for (let some; (some = await new Promise((...ends) => reader.readEntries(...ends))).length; ) {
@@ -18,12 +22,20 @@ async function walk(entry) {
 }
 
 export const readPicked = (input) =>
-  keepImages([...input.files].map((file) => describe(file, file.webkitRelativePath || file.name)));
+  describe([...input.files].map((file) => ({ file, path: file.webkitRelativePath || file.name })));
 
 export async function readDropped({ items }) {
   const walks = [...items].filter(({ kind }) => kind === "file").map((item) => {
     const entry = item.webkitGetAsEntry(), file = item.getAsFile();
-    return entry ? walk(entry) : [describe(file, file.name)];
+    return entry ? walk(entry) : [{ file, path: file.name }];
   });
-  return keepImages((await Promise.all(walks)).flat());
+  return describe((await Promise.all(walks)).flat());
+}
+
+/** Either `truth`, a class's index, or else the `problem` that keeps the folder from being scored. */
+export function matchFolder(folder) {
+  if (folder == null) return { problem: "they are in no class's folder" };
+  const named = findClasses(folder), truth = named.length ? named[0] : readIndex(folder);
+  if (named.length > 1) return { problem: `it names the classes ${named.join(" and ")}, so give it one of those numbers` };
+  return truth == null ? { problem: "it matches none of your model's classes" } : { truth, isNamed: named.length > 0 };
 }

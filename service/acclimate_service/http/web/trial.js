@@ -1,159 +1,147 @@
-// "Try it": sends dropped images to a stream of their own, and shows both answers for each.
+// "Try it": sends dropped images to a stream of their own.
 
 import { api } from "./api.js";
+import { showCard, showSkipped, showTotals } from "./cards.js";
 import { CORRUPTIONS, corrupt } from "./corrupt.js";
-import { byId, count, cut, html, notify, percent, reporting, showTiles } from "./dom.js";
-import { readDropped, readPicked } from "./files.js";
-import { dropPictures, keepPicture, showPicture } from "./pictures.js";
+import { byId, confirmAction, count, linkTo, notify, reporting } from "./dom.js";
+import { matchFolder, readDropped, readPicked } from "./files.js";
+import { dropPictures, keepPicture, makeViewable } from "./pictures.js";
 
-const MOST_IMAGES = 1000;
-const BATCH_SIZE = 16;
-const NEIGHBOURS_SHOWN = 4;
-const FEWEST_TO_ADAPT = 56;
+const MOST_IMAGES = 1000, BATCH_SIZE = 16;
+// New at each load, since a copied tab would share anything that was stored.
+const stream = `try-${Math.random().toString(36).slice(2, 8)}`;
 
-let items = [], stream, running = new AbortController(), findClass;
+let items = [], running = new AbortController(), lastRun = Promise.resolve(), shown = { kind: "Noise", severity: 0 };
 
-// A tab keeps one name, so that even a crash leaves no trail of streams on the server.
-function nameStream() {
-  stream = sessionStorage.getItem("trial") ?? `try-${Math.random().toString(36).slice(2, 8)}`;
-  sessionStorage.setItem("trial", stream);
-  byId("trial-stream").href = `#streams/${stream}`;
+/** It orders the images and seeds their noise, so that the same files give the same figures. */
+function hash(text) {
+  let value = 2166136261;
+  for (const character of `${text}....`) value = Math.imul(value ^ (value >>> 15) ^ character.codePointAt(0), 2654435761);
+  return value >>> 0;
 }
 
-function matchClasses({ labels, aliases }) {
-  const fold = (name) => name.normalize().toLowerCase().replaceAll("_", " ").trim();
-  const classes = new Map();
-  // Later entries win: a name beats an alias, and an alias an index.
-  labels.forEach((_, index) => classes.set(String(index), index));
-  aliases.forEach((names, index) => names.forEach((name) => classes.set(fold(name), index)));
-  labels.forEach((name, index) => classes.set(fold(name), index));
-  return (folder) => classes.get(fold(folder ?? ""));
+function listSkipped() {
+  const unscored = Map.groupBy(items.filter((item) => !item.problem && item.match.problem),
+    ({ path, folder }) => `${path.split("/").slice(0, path.split("/").indexOf(folder ?? null) + 1 || -1).join("/")}/`);
+  const hasFolders = items.some(({ folder }) => folder != null);
+  return [
+    ...items.filter(({ problem }) => problem).map(({ path, problem }) => [path, problem]),
+    ...[...(hasFolders ? unscored : [])].map(([path, some]) => [path, `${count(some.length, "image")} not scored: ${some[0].match.problem}`]),
+  ].sort(([first], [second]) => first.localeCompare(second));
 }
 
-function showAnswer(kind, { label, class_index, confidence }, truth) {
-  const isRight = class_index === truth;
-  return html("p", { class: "answer" },
-    html("span", { class: `key ${kind}`, role: "img", "aria-label": kind, title: kind }),
-    html("span", { class: "label" }, label),
-    truth != null && html("span", { class: isRight ? "right" : "wrong", role: "img",
-      "aria-label": isRight ? "right" : "wrong" }, isRight ? "✓" : "✗"),
-    html("span", { class: "quiet" }, percent(confidence)));
+function show(some = items) {
+  for (const item of some) item.truth = byId("has-classes").checked ? item.match.truth : null;
+  if (some === items) byId("cards").replaceChildren();
+  byId("cards").append(...some.filter((item) => item.prediction).map((item) => showCard(item, items)));
+  showTotals(items);
+  showSkipped(listSkipped());
 }
 
-function showCard({ card, file, truth, prediction, problem }) {
-  card.hidden = false;
-  card.classList.toggle("changed", !problem && prediction.source.class_index !== prediction.adapted.class_index);
-  if (problem) return card.replaceChildren(html("div", {}, cut(file.name), html("p", { class: "wrong" }, problem)));
-  const neighbours = prediction.neighbours.slice(0, NEIGHBOURS_SHOWN)
-    .map(({ id, weight }) => showPicture(id, `A neighbour, with ${percent(weight)} of the say`));
-  card.replaceChildren(
-    showPicture(prediction.id, file.name),
-    html("div", {},
-      showAnswer("source", prediction.source, truth),
-      showAnswer("adapted", prediction.adapted, truth),
-      neighbours.length ? html("p", { class: "neighbours" }, neighbours)
-        : html("p", { class: "quiet" }, "No neighbour had a say.")));
+async function prepare(item, { kind, severity }) {
+  try {
+    item.viewable ??= await makeViewable(item.file);
+    const corrupted = severity && await corrupt(item.viewable, kind, severity, item.seed)
+      .catch(async () => corrupt(await api.preview(item.file), kind, severity, item.seed));
+    return { item, sent: corrupted || item.file, picture: corrupted || item.viewable };
+  } catch (error) {
+    if (![413, 422].includes(error.status)) throw error;
+    item.problem = error.message;
+  }
 }
 
-function showTotals() {
-  const answered = items.filter((item) => item.prediction);
-  const labelled = answered.filter((item) => item.truth != null);
-  const mean = (some, read) => (some.length ? percent(some.reduce((sum, item) => sum + read(item), 0) / some.length) : "–");
-  const score = (kind, title) => labelled.length
-    ? [html("span", { class: `key ${kind}` }, `${title} accuracy`),
-      mean(labelled, (item) => item.prediction[kind].class_index === item.truth), `on ${count(labelled.length, "image")}`]
-    : [html("span", { class: `key ${kind}` }, `${title} confidence`),
-      mean(answered, (item) => item.prediction[kind].confidence), "on average"];
-  showTiles(byId("trial-tiles"), [
-    ["Answered", answered.length, `of ${count(items.length, "image")}`],
-    ["Changed", mean(answered, (item) => item.card.classList.contains("changed")), "by adaptation"],
-    score("source", "Source"),
-    score("adapted", "Adapted"),
-  ]);
-  const done = items.filter((item) => item.prediction || item.problem).length;
-  Object.assign(byId("progress"), { value: done, max: items.length, hidden: done === items.length });
-  byId("trial-hint").textContent = items.length < FEWEST_TO_ADAPT
-    ? `A stream may keep the model's own answers until it has seen ${FEWEST_TO_ADAPT} different images. Add more.`
-    : "Each card has the source's answer, the adapted one, and the neighbours that decided it. "
-      + "Earlier versions of an image count as neighbours, which makes recovery easier than with new images.";
-}
-
-async function answer(batch, signal) {
-  const [kind, severity] = [byId("corruption").value, byId("severity").valueAsNumber];
-  const blobs = await Promise.all(batch.map((item) => corrupt(item.file, kind, severity, item.seed)));
-  const problems = blobs.map((blob) => (blob ? null : "This browser cannot read it, to corrupt it."));
-  let predictions = [], sent;
-  while ((sent = [...batch.keys()].filter((at) => !problems[at])).length && !predictions.length) {
+async function answer(batch, corruption) {
+  let waiting = (await Promise.all(batch.map((item) => prepare(item, corruption)))).filter(Boolean);
+  while (waiting.length) {
     try {
-      predictions = await api.predict(stream, sent.map((at) => blobs[at]), signal);
+      const predictions = await api.predict(stream, waiting.map(({ item, sent }) => [sent, item.path]));
+      return waiting.forEach(({ item, picture }, at) => keepPicture((item.prediction = predictions[at]).id, picture));
     } catch (error) {
       if (!error.images) throw error;
-      for (const { index, reason } of error.images) problems[sent[index]] = reason;
+      for (const { index, reason } of error.images) waiting[index].item.problem = reason;
+      waiting = waiting.filter(({ item }) => !item.problem);
     }
   }
-  signal.throwIfAborted();
-  sent.forEach((at, index) => keepPicture((batch[at].prediction = predictions[index]).id, blobs[at]));
-  batch.forEach((item, at) => showCard(Object.assign(item, { problem: problems[at] })));
 }
 
-async function answerWaiting() {
-  running.abort();
-  const { signal } = (running = new AbortController());
-  const waiting = items.filter((item) => !item.prediction && !item.problem);
-  showTotals();
-  for (let start = 0; start < waiting.length; start += BATCH_SIZE) {
-    await answer(waiting.slice(start, start + BATCH_SIZE), signal);
-    showTotals();
+const unlessMissing = (error) => (error.status === 404 ? null : Promise.reject(error));
+
+/** On a new stream, since earlier versions of an image would give its class away. */
+async function run(signal) {
+  await api.forget(stream).catch(unlessMissing);
+  dropPictures();
+  for (const item of items) item.prediction = null;
+  show();
+  const waiting = items.filter(({ problem }) => !problem);
+  for (let start = 0; start < waiting.length && !signal.aborted; start += BATCH_SIZE) {
+    const batch = waiting.slice(start, start + BATCH_SIZE);
+    await answer(batch, shown);
+    if (!signal.aborted) show(batch);
   }
 }
 
-function answerAgain() {
-  for (const item of items) item.prediction = item.problem = null;
-  for (const item of items) item.card.hidden = true;
-  return answerWaiting();
-}
+const restart = reporting(() => {
+  running.abort();
+  const { signal } = (running = new AbortController());
+  byId("progress").hidden = !items.length;
+  // The request that is under way ends first, or it could reach the new stream.
+  lastRun = lastRun.catch(() => {}).then(() => signal.aborted || run(signal));
+  return lastRun.catch((error) => {
+    byId("progress").hidden = true;
+    throw error;
+  });
+});
 
-const forgetStream = () => api.forget(stream).catch((error) => error.status === 404 || Promise.reject(error));
+async function mayRestart() {
+  const labels = items.length && (await api.describe(stream).catch(unlessMissing))?.labels;
+  return !labels || confirmAction("Start the trial again?", `Its stream's ${count(labels, "label")} will be deleted.`, "Start again");
+}
 
 async function add(found) {
-  if (!found.length) return notify("There are no images in that.");
-  // After a reload, the stream would hold images that the page can no longer show.
-  if (!items.length) await forgetStream();
-  notify("");
-  const room = MOST_IMAGES - items.length;
-  if (found.length > room) notify(`The page holds ${count(MOST_IMAGES, "image")}, so it takes ${room} of these, at random.`);
-  // Shuffled, since class after class is not how images arrive.
-  const added = found.map(({ file, folder }) => ({
-    file, truth: findClass(folder), seed: Math.random() * 2 ** 32 >>> 0, card: html("li", { class: "card", hidden: "" }),
-  })).sort((first, second) => first.seed - second.seed).slice(0, room);
-  items.push(...added);
-  byId("cards").append(...added.map((item) => item.card));
+  if (!found.length) return notify("There are no files in that.");
+  if (!(await mayRestart())) return;
+  const matches = new Map([...new Set(found.map(({ folder }) => folder))].map((folder) => [folder, matchFolder(folder)]));
+  const bySeed = (first, second) => first.seed - second.seed, room = MOST_IMAGES - items.length;
+  if (found.length > room) notify(`The page holds ${count(MOST_IMAGES, "file")}, so it takes ${room} of these, at random.`);
+  const added = found.map((each) => ({ ...each, seed: hash(each.path), match: matches.get(each.folder) }));
+  items = [...items, ...added.sort(bySeed).slice(0, room)].sort(bySeed);
+  // Folders named only 1, 2 and 3 may as well be cameras, so that takes the user's word.
+  byId("has-classes").checked ||= items.some(({ match }) => match.isNamed);
   byId("trial").hidden = false;
-  return answerWaiting();
+  restart();
 }
 
-async function startOver() {
-  running.abort();
-  items = [];
-  byId("cards").replaceChildren();
+function showControls() {
+  byId("corruption").value = shown.kind;
+  byId("severity").value = byId("severity-shown").value = shown.severity;
+}
+
+async function changeCorruption() {
+  const wanted = { kind: byId("corruption").value, severity: byId("severity").valueAsNumber };
+  const isSame = !wanted.severity && !shown.severity;
+  if (!isSame && !(await mayRestart())) return showControls();
+  shown = { kind: byId("corruption").value, severity: byId("severity").valueAsNumber };
+  if (!isSame) restart();
+}
+
+function startOver() {
+  [items, shown] = [[], { ...shown, severity: 0 }];
   byId("trial").hidden = true;
-  byId("severity").value = byId("severity-shown").value = 0;
+  byId("has-classes").checked = byId("only-changed").checked = false;
   byId("pick-files").focus();
-  dropPictures();
-  await forgetStream();
+  showControls();
+  restart();
 }
 
-export function startTrial(model) {
-  findClass = matchClasses(model);
-  nameStream();
+export function startTrial() {
+  byId("trial-stream").href = linkTo(stream);
   byId("corruption").append(...Object.keys(CORRUPTIONS).map((name) => new Option(name)));
   for (const id of ["files", "folder"]) {
     byId(`pick-${id}`).onclick = () => byId(id).click();
-    byId(id).onchange = reporting(({ target }) => {
-      const found = readPicked(target);
+    byId(id).onchange = ({ target }) => {
+      reporting(add)(readPicked(target));
       target.value = "";
-      return add(found);
-    });
+    };
   }
   // On the whole window, or a near miss would make the browser leave the page.
   for (const type of ["dragover", "dragleave", "drop"]) {
@@ -162,14 +150,14 @@ export function startTrial(model) {
       byId("drop").classList.toggle("over", type === "dragover");
     });
   }
-  addEventListener("drop", reporting(async ({ dataTransfer }) => {
+  addEventListener("drop", ({ dataTransfer }) => {
+    if (!dataTransfer.files.length) return;
     location.hash = "try";
-    await add(await readDropped(dataTransfer));
-  }));
+    reporting(async (found) => add(await found))(readDropped(dataTransfer));
+  });
   byId("severity").oninput = ({ target }) => (byId("severity-shown").value = target.value);
-  byId("severity").onchange = reporting(answerAgain);
-  byId("corruption").onchange = reporting(() => byId("severity").valueAsNumber && answerAgain());
-  byId("only-changed").onchange = ({ target }) => byId("cards").classList.toggle("only-changed", target.checked);
-  byId("start-over").onclick = reporting(startOver);
-  addEventListener("pagehide", reporting(() => items.length && startOver()));
+  byId("severity").onchange = byId("corruption").onchange = reporting(changeCorruption);
+  byId("has-classes").onchange = () => show();
+  byId("start-over").onclick = startOver;
+  addEventListener("pagehide", () => items.length && api.forget(stream).catch(() => {}));
 }
