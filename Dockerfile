@@ -1,5 +1,7 @@
 # Targets: gpu (the default), cpu, and ray for KubeRay. docs/deploy.md says how to use them.
-FROM python:3.14-slim-bookworm AS base
+# Any Debian image with Python 3.14 and pip will do.
+ARG BASE=python:3.14-slim-bookworm
+FROM ${BASE} AS base
 # OpenCV, behind replay's corruptions, links these.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends libgl1 libglib2.0-0 \

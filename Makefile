@@ -12,7 +12,7 @@ WITH_TOOLS := PATH="$$PATH:$(TOOLS)/bin:$(CURDIR)/.venv/mlserver/bin"
 # take a tenth of the time.
 WORKERS := OMP_NUM_THREADS=1 MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=1000000000
 
-.PHONY: serve test test-gpu test-image tools constraints check-python
+.PHONY: serve test test-gpu test-image test-container tools constraints check-python
 
 # Options go in ARGS, as in: make serve ARGS="--model resnet18.a1_in1k"
 serve: .venv/.serve
@@ -48,6 +48,11 @@ test-gpu: .venv/.test
 # The Dockerfile's install steps and command, in a new environment, with no Docker.
 test-image: .venv/.test
 	$(BIN)/pytest -m image
+
+# Builds the cpu image with buildah on a base from debootstrap, and serves from it. It needs root.
+# BUILD_ARGS go to `buildah build`.
+test-container: .venv/.test
+	$(BIN)/pytest -m container tests/test_container.py
 
 # Secrets for Docker Compose. An existing file is left as it is.
 .env:

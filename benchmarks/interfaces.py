@@ -128,9 +128,9 @@ def main(images: Path) -> None:
     found = scan_folder(images, unlabelled=True).paths
     paths = found[:: max(1, len(found) // _IMAGES)][:_IMAGES]
     with tempfile.TemporaryDirectory() as folder:
-        header = ["interface", *(f"{size} a request" for size in _BATCH_SIZES)]
+        header = ["interface", *(f"{size} per request" for size in _BATCH_SIZES)]
         click.echo(format_table(header, _time_interfaces(paths, Path(folder))), nl=False)
-        header = ["model", "precision", "engine", "same top class", "images a second"]
+        header = ["model", "precision", "engine", "same top class", "images per second"]
         click.echo("\n\n" + format_table(header, _check_runtimes(paths, Path(folder))))
 
 

@@ -52,7 +52,7 @@ def main(assets: Path, cache: Path) -> None:
         forward = 1000 * (time.perf_counter() - started) / len(prepared)
 
         capacity = options.BANK_CAPACITY
-        stream = new_stream(options.METHOD, capacity)
+        stream = new_stream(options.METHOD, capacity, shortcut=None)
         batches, times = vary_endlessly(images, size), torch.zeros(_BANKS, capacity // size)
         for step in range(times.numel()):
             batch, started = next(batches), time.perf_counter()

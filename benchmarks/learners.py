@@ -45,7 +45,7 @@ SAFETY = {
     "pacs-sorted": _guarded(_group("pacs-sorted")[1::2]),
     "single-class": _guarded(_group("single-class")[4:56:15]),
     "95%-one-class": _guarded(_group("95%-one-class")[8:56:15]),
-    "one image a request": _guarded([PACS_CASES[1], _group("pacs-rsut")[3]], request_images=1),
+    "one image per request": _guarded([PACS_CASES[1], _group("pacs-rsut")[3]], request_images=1),
     **{
         name: _guarded(_group(name)[:1])
         for name in ("imagenet-clean", "imagenet-corrupt", "imagenet-sorted", "imagenet-drift")
@@ -114,7 +114,7 @@ def _write_tables(features: FeatureCache) -> Iterator[str]:
     for case in (ABLATED, PACS_CASES[4]):
         yield format_table(header, compare(["pstarc", *ABLATIONS, "taught"], [case]))
     yield format_table(
-        ["images a step", *map(str, STEP_SIZES)],
+        ["images per step", *map(str, STEP_SIZES)],
         [
             [name]
             + [_means(features, [LearnerRun(ABLATED, name, False, n)])[0] for n in STEP_SIZES]

@@ -1,9 +1,9 @@
 """What skipping the extractor costs, and how much it skips: the tables of docs/speed.md."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import click
@@ -12,7 +12,7 @@ import torch
 
 from acclimate.options import GENERIC
 from acclimate.streams.student import Tuning
-from acclimate_service.cli.replay.details import measure_auroc
+from acclimate_service.cli.replay.details import SURE, measure_auroc
 from acclimate_service.cli.replay.feedback import Feedback
 from benchmarks import specialist_streams, streams
 from benchmarks.comparisons import DEFAULT, list_losses
@@ -20,6 +20,7 @@ from benchmarks.features import FeatureCache, assets_option, cache_option
 from benchmarks.harness import new_stream
 from benchmarks.results import Results, start_workers
 from benchmarks.scoring import Setup
+from benchmarks.signals import report_drift
 from benchmarks.strangers import NO_CLASS, WithStrangers
 from benchmarks.streams import Case
 from benchmarks.tables import format_table
@@ -56,10 +57,11 @@ def _watch(features: FeatureCache, domain: str, tuning: Tuning | None, number: i
     case = _list_watched()[domain][number]
     images, truth, _ = case.build(features, [GENERIC], 0)
     stream = new_stream(reference=case.encode_reference(features, [GENERIC]), shortcut=tuning)
-    scores, is_right, is_held = [], list[bool](), []
+    scores, is_right, is_held, confidences = [], list[bool](), [], []
     for positions in torch.arange(len(images)).split(32):
         answers = stream.answer(images.select(positions.tolist()))
         scores.append(answers.unfamiliar)
+        confidences.append(answers.probabilities.amax(1))
         is_right += (answers.classes == truth[positions]).tolist()
         estimated = stream.monitor.signals and stream.monitor.signals.estimated_accuracy
         if estimated and estimated.adapted and len(is_right) > _WINDOW:
@@ -67,18 +69,23 @@ def _watch(features: FeatureCache, domain: str, tuning: Tuning | None, number: i
             is_held.append(error <= estimated.adapted.error)
     late, is_stranger = torch.cat(scores)[_WINDOW:], truth[_WINDOW:] == NO_CLASS
     auroc = measure_auroc(late[is_stranger], late[~is_stranger]) if is_stranger.any() else np.nan
-    return [auroc, float(np.mean(is_held))]
+    own, served = (
+        float((each[_WINDOW:][is_stranger] > SURE).float().mean())
+        for each in (images.logits.softmax(1).amax(1), torch.cat(confidences))
+    )
+    return [auroc, own, served, float(np.mean(is_held))]
 
 
 def _report_signals(results: Results) -> str:
-    rows = defaultdict[str, list[str]](list)
-    for domain, cases in _list_watched().items():
-        for tuning in (None, Tuning()):
-            watch = partial(_watch, results.cache, domain, tuning)
-            auroc, held = np.nanmean(list(results.workers.map(watch, range(len(cases)))), 0)
-            rows[domain] += [f"{auroc:.2f}", f"{held:.0%}"]
-    header = ["streams", "AUROC, off", "estimate holds, off", "AUROC, on", "estimate holds, on"]
-    return format_table(header, [[domain, *cells] for domain, cells in rows.items()])
+    rows = []
+    for (domain, cases), tuning in product(_list_watched().items(), (None, Tuning())):
+        watch = partial(_watch, results.cache, domain, tuning)
+        auroc, *shares = np.nanmean(list(results.workers.map(watch, range(len(cases)))), 0)
+        rows.append(
+            [domain, "on" if tuning else "off", f"{auroc:.2f}", *(f"{s:.0%}" for s in shares)]
+        )
+    header = ["streams", "shortcut", "AUROC", "sure: your model", "as served", "estimate holds"]
+    return format_table(header, rows)
 
 
 def _sweep(results: Results, groups: Mapping[str, Sequence[Case]], setup: Setup) -> str:
@@ -112,6 +119,8 @@ def main(assets: Path, cache: Path, seeds: int, sweep: bool) -> None:
         click.echo(format_table(header, rows) + "\n")
         click.echo(list_losses(results, [("on", setup, [*eleven, *specialist])]) + "\n")
         click.echo(_report_signals(results) + "\n")
+        drifting = [case for case in eleven if case.group.endswith("drift")]
+        click.echo(report_drift(results.cache, drifting, Tuning()) + "\n")
         labelled = replace(
             setup, feedback=Feedback(feedback_share=0.05), labels_at_random=True, seeds=1
         )

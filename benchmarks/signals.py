@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import compress, pairwise, product
 from pathlib import Path
@@ -13,6 +13,7 @@ import torch
 
 from acclimate.engines.encoder import Encoded
 from acclimate.options import GENERIC, MODEL
+from acclimate.streams.student import Tuning
 from benchmarks import specialist_streams as specialist
 from benchmarks import streams
 from benchmarks.features import FeatureCache, assets_option, cache_option
@@ -24,8 +25,8 @@ _SEEDS = 3
 _STEADY_SEEDS = 10
 
 
-def find_change_points(images: Encoded) -> list[int]:
-    stream = new_stream("source")
+def find_change_points(images: Encoded, shortcut: Tuning | None = None) -> list[int]:
+    stream = new_stream("source", shortcut=shortcut)
     for positions in torch.arange(len(images)).split(32):
         stream.answer(images.select(positions.tolist()))
     return stream.monitor.signals.drift.change_points if stream.monitor.signals else []
@@ -39,16 +40,16 @@ def _list_drifting() -> Iterator[Case]:
             yield Case("set aside", MODEL, [streams.TRAIN, *case.sets])
 
 
-def _report_drift(cache: FeatureCache) -> str:
+def report_drift(cache: FeatureCache, cases: Iterable[Case], shortcut: Tuning | None = None) -> str:
     delays, spurious = defaultdict[str, list[float]](list), defaultdict[str, int](int)
-    for case in _list_drifting():
+    for case in cases:
         for seed in range(_STEADY_SEEDS):
             # Cut short at random, so that a change falls anywhere in a batch.
             images = case.build(cache, [GENERIC], seed)[0]
             images = images.select(range(random.Random(seed).randrange(500), len(images)))
             sets = [id_.rpartition("/")[0] for id_ in images.ids]
             starts = [at for at, pair in enumerate(pairwise(sets), 1) if pair[0] != pair[1]]
-            points = find_change_points(images)
+            points = find_change_points(images, shortcut)
             found = [min((p - at for p in points if p > at), default=np.inf) for at in starts]
             delays[case.group] += found
             spurious[case.group] += len(points) - int(np.isfinite(found).sum())
@@ -111,7 +112,8 @@ def _report_from_reference(cache: FeatureCache) -> str:
 @cache_option
 def main(assets: Path, cache: Path) -> None:
     features = FeatureCache(assets, cache)
-    for report in (_report_drift, _report_false_alarms, _report_from_reference):
+    click.echo(report_drift(features, _list_drifting()) + "\n")
+    for report in (_report_false_alarms, _report_from_reference):
         click.echo(report(features) + "\n")
 
 

@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]
 
 def read_steps(target):
     """The target's (instruction, arguments), after those of the stages that it is built on."""
-    stages = {}
+    stages, steps = {}, []
     for line in (ROOT / "Dockerfile").read_text().replace("\\\n", " ").splitlines():
         instruction, _, arguments = line.partition(" ")
         if instruction == "FROM":

@@ -237,7 +237,11 @@ def test_the_camera_that_changed_comes_first_and_is_shown_beside_the_reference(p
     for number in range(3):
         post(shown, f"camera {number}", clustered(range(96 if number else 128)))
     post(shown, "camera 2", [each.rotate(180) for each in clustered(range(200, 296))])
-    post(shown, "camera 2", [Image.effect_mandelbrot((96, 64), (-2, -1, 1, 1), 20)])
+    post(shown, "camera 2", stranger := [picture(7)], ["stranger"])
+    shown.post(
+        "/feedback?stream=camera 2", json={"labels": [{"name": "stranger", "label": "unknown"}]}
+    )
+    post(shown, "camera 2", stranger)
     page.set_viewport_size(PHONE)
     page.goto(f"{shown.base_url}/#streams")
     page.get_by_label("Find a stream").fill("camera")

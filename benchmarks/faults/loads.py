@@ -51,7 +51,7 @@ async def overload(server: Server, seconds: float) -> dict[str, object]:
     await asyncio.gather(asyncio.to_thread(watch, started + seconds), *posts)
     slowest = {code: max(s for status, s in latencies if status == code) for code in statuses}
     return {
-        "sustainable images a second": round(calm),
+        "sustainable images per second": round(calm),
         "replies": dict(statuses),
         "slowest reply, s": {code: round(float(each), 2) for code, each in slowest.items()},
         "probes, ms (p50, p99, slowest)": np.percentile(probes, [50, 99, 100]).round(3) * 1000,

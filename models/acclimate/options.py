@@ -92,20 +92,23 @@ class Checked:
 @dataclass(frozen=True)
 class ModelOptions(Checked):
     model: PathLike | Callable[..., Any] = setting(
-        MODEL, "A name, folder or file; a model server's URL; MODULE:NAME; or external."
+        MODEL,
+        "Your model: a name, a folder, a file, a model server's URL, MODULE:NAME, or external.",
     )
     _: KW_ONLY
     checkpoint: PathLike | None = setting(
         None, "Weights for the architecture in --model.", metavar="FILE"
     )
     checkpoint_key: str | None = setting(
-        None, "Which of its sets of weights, such as state_dict.", metavar="KEY"
+        None, "Which of the checkpoint's sets of weights to use, such as state_dict.", metavar="KEY"
     )
     head_activation: str | None = setting(
-        None, "Between the layers of a checkpoint's own head.", choices=ACTIVATIONS
+        None, "The activation between the layers of a checkpoint's own head.", choices=ACTIVATIONS
     )
     model_version: str | None = setting(
-        None, "Tells apart models whose weights acclimate cannot see.", metavar="TEXT"
+        None,
+        "A version of your choice, for a model whose weights acclimate cannot see.",
+        metavar="TEXT",
     )
     model_timeout: float = setting(30.0, "Seconds to wait for a model server.", low=1e-3, high=3600)
     labels: GivenLabels = setting(
@@ -116,20 +119,26 @@ class ModelOptions(Checked):
         'What the model was trained with, such as \'{"size": 224, "mean": 0.5, "std": 0.5}\'.',
         metavar="JSON|imagenet",
     )
-    outputs: str = setting("auto", "What the model gives.", choices=OUTPUTS)
-    bit_depth: int | None = setting(None, "Of 16-bit files that do not state their own.", kind=int)
+    outputs: str = setting("auto", "How to read the model's outputs.", choices=OUTPUTS)
+    bit_depth: int | None = setting(
+        None, "The camera's bit depth, for 16-bit files that do not state it.", kind=int
+    )
     bands: Sequence[int] | None = setting(
         None, "Which bands of a TIFF or JPEG 2000 to use.", metavar="R,G,B"
     )
-    generic: PathLike | Sequence[PathLike] = setting((GENERIC,), "A timm backbone; repeatable.")
+    generic: PathLike | Sequence[PathLike] = setting(
+        (GENERIC,), "The feature extractor: a timm backbone. Repeat it to use several."
+    )
     reference: PathLike | None = setting(
         None,
         "Labelled images from the model's own domain: class folders, or a CSV.",
         metavar="PATH",
     )
     check_reference: bool = setting(True, "Refuse a model that is near chance on the reference.")
-    device: str = setting("auto", "auto, cpu, cuda or cuda:N.")
-    precision: str = setting("auto", choices=PRECISIONS)
+    device: str = setting("auto", "Where the models run: auto, cpu, cuda or cuda:N.")
+    precision: str = setting(
+        "auto", "auto picks the fastest that agrees with fp32.", choices=PRECISIONS
+    )
     decode_memory: int = setting(2048, "MiB for all the images being decoded.", low=1)
 
     def __post_init__(self) -> None:
@@ -162,10 +171,14 @@ class StreamSettings(Checked):
         "Trains a copy of the model for each stream.",
         choices=ChainMap(LEARNERS, {NO_LEARNER: ""}),
     )
-    guard: bool = setting(True, "Undo and withhold harmful steps.")
+    guard: bool = setting(True, "Undo a learner's harmful steps, and use it only once it helps.")
     step_images: int = setting(64, "Images per step of a learner.", low=2, high=256)
     learning_rate: float | None = setting(
-        None, "By default, the learner's own.", kind=float, low=1e-12, high=1e6
+        None,
+        "The learner's rate. Each learner has its own default.",
+        kind=float,
+        low=1e-12,
+        high=1e6,
     )
 
     def override(self, overrides: Mapping[str, Any]) -> StreamSettings:
@@ -177,14 +190,18 @@ class StreamSettings(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class Options(StreamSettings, ModelOptions):
-    bank_capacity: int = setting(BANK_CAPACITY, "Rows per stream.", low=1)
-    answers_kept: int = setting(250_000, "Images per stream that a label can still name.", low=0)
+    bank_capacity: int = setting(
+        BANK_CAPACITY, "How many images' features each stream keeps.", low=1
+    )
+    answers_kept: int = setting(
+        250_000, "How many of a stream's latest images can still be labelled.", low=0
+    )
     prediction_log: PathLike | None = setting(
         None, "Appends each prediction, as JSON lines.", metavar="FILE"
     )
-    max_streams: int = setting(100_000, low=1)
-    stream_memory: int = setting(4096, "MiB for all streams.", low=1)
-    search: str = setting("torch", "Neighbour search.", choices=SEARCHES)
+    max_streams: int = setting(100_000, "The most streams that can exist.", low=1)
+    stream_memory: int = setting(4096, "MiB of memory for all streams together.", low=1)
+    search: str = setting("torch", "The library for neighbour search.", choices=SEARCHES)
     renormalise: bool = setting(True, "Try the model with each stream's BatchNorm statistics.")
     shortcut: bool = setting(True, "Skip the extractor where it would not change the answer.")
     shadow: bool = setting(False, "Return the model's own answers, and adapt beside them.")
@@ -195,12 +212,15 @@ class Options(StreamSettings, ModelOptions):
 class Schedule(Checked):
     """Of an offline retraining."""
 
-    recipe: str = setting("base", choices=RECIPES)
-    method: str = setting(METHOD, "Pseudolabels.", choices=VOTING_METHODS)
+    recipe: str = setting("base", "The training loss.", choices=RECIPES)
+    method: str = setting(METHOD, "How the pseudolabels are made.", choices=VOTING_METHODS)
     epochs: int = setting(8, low=1)
     batch_size: int = setting(32, low=2)
     learning_rate: float | None = setting(
-        None, "By default, 0.05 with BatchNorm, else 0.002.", kind=float, low=1e-12
+        None,
+        "By default, 0.05 for a model with BatchNorm, and 0.002 for any other.",
+        kind=float,
+        low=1e-12,
     )
     seed: int = setting(0, low=0)
 

@@ -44,7 +44,7 @@ def read_names(given: object, classes: int | None) -> list[str]:
         where = f"file {given}" if isinstance(given, str | os.PathLike) else "given"
         raise ModelError(
             f"Cannot read the labels {where} ({first_line(error)}): give the class names in the "
-            "order of the model's outputs, one a line in UTF-8 text, or as a JSON list."
+            "order of the model's outputs, one per line in UTF-8 text, or as a JSON list."
         ) from error
 
 

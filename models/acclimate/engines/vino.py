@@ -3,12 +3,12 @@
 import contextlib
 import logging
 import math
+import queue
 import sys
-import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ import openvino  # noqa: E402
 
 _ATTENTION = "ScaledDotProductAttention"
 _WEIGHTED = ("Convolution", "GroupConvolution", "MatMul")
+_running: set[Any] = set()
 
 
 class VinoEngine(Engine):
@@ -46,31 +47,40 @@ class VinoEngine(Engine):
             openvino.save_model(graph, folder / "graph.xml", compress_to_fp16=False)
 
         with find_cached(model, device, name, write) as folder:
-            self._compiled = core.compile_model(
-                folder / "graph.xml",
-                "CPU",
-                {
-                    "INFERENCE_PRECISION_HINT": "bf16"
-                    if has_bf16 and precision != "fp32"
-                    else "f32",
-                    "NUM_STREAMS": passes,
-                    "INFERENCE_NUM_THREADS": passes * cores_each,
-                    "ENABLE_CPU_PINNING": False,
-                },
-            )
-        self._of_thread = threading.local()
+            hint = "bf16" if has_bf16 and precision != "fp32" else "f32"
+            compile_for = cache(partial(_Compiled, folder / "graph.xml", hint, passes * cores_each))
+            self._beside_others, self._alone = compile_for(passes), compile_for(1)
         # OpenVINO sets up numpy on its first pass, and two threads that do so can deadlock.
-        self._compiled.create_infer_request().infer(_draw_example(model).numpy())
+        self._alone.infer(_draw_example(model))
 
     def start(self, crops: Tensor) -> Callable[[], list[Tensor]]:
-        passes = [share_workers().submit(self._infer, crop) for crop in crops.split(1)]
+        if len(crops) == 1 and not _running:
+            # On all the cores, and so only once any other model has finished with them.
+            return lambda: join_passes([self._alone.infer(crops)])
+        passes = [share_workers().submit(self._beside_others.infer, c) for c in crops.split(1)]
         return lambda: join_passes([each.result() for each in passes])
 
-    def _infer(self, crop: Tensor) -> list[Tensor]:
-        if not hasattr(self._of_thread, "request"):
-            self._of_thread.request = self._compiled.create_infer_request()
-        outputs = self._of_thread.request.infer(crop.numpy())
-        return list(map(torch.from_numpy, outputs.to_tuple()))
+
+class _Compiled:
+    """A graph that shares its cores among this many `passes` at once."""
+
+    def __init__(self, graph: Path, precision: str, cores: int, passes: int) -> None:
+        settings = {"INFERENCE_PRECISION_HINT": precision, "ENABLE_CPU_PINNING": False}
+        settings |= {"NUM_STREAMS": passes, "INFERENCE_NUM_THREADS": cores}
+        self._model = _open_core().compile_model(graph, "CPU", settings)
+        self._idle_requests = queue.SimpleQueue[Any]()
+
+    def infer(self, crop: Tensor) -> list[Tensor]:
+        try:
+            request = self._idle_requests.get_nowait()
+        except queue.Empty:
+            request = self._model.create_infer_request()
+        _running.add(request)
+        try:
+            return list(map(torch.from_numpy, request.infer(crop.numpy()).to_tuple()))
+        finally:
+            _running.discard(request)
+            self._idle_requests.put(request)
 
 
 @cache

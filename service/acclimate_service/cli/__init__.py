@@ -140,7 +140,7 @@ _fps = click.option(
 @_api_key
 @click.option("--stream", default=options.STREAM)
 @click.option("--top-k", type=_COUNT, default=options.TOP_K, help="Classes to list with --json.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line.")
 @click.option(
     "--out",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -150,13 +150,13 @@ _fps = click.option(
     "--order",
     type=click.Choice(["shuffled", "listed"]),
     default="shuffled",
-    help="In which the files are posted.",
+    help="The order in which the files are posted.",
 )
 @_fps
 def predict(url: str, api_key: str | None, **given: Any) -> None:
     """Post images to a server, and print its answers.
 
-    A source is a file, a folder, a CSV of paths, a video or an RTSP address.
+    Each of SOURCES is a file, a folder, a CSV of paths, a video or an RTSP address.
     """
     from acclimate import Client
     from acclimate_service.cli.predict import Plan, print_predictions
@@ -197,7 +197,7 @@ def state() -> None:
 )
 @click.pass_context
 def copy(context: click.Context, /, old: str, new: str, renames: list[str], **given: Any) -> None:
-    """Back up, restore or move a store. Each is a folder, or redis://...
+    """Back up, restore or move a store. FROM and TO are folders, or redis://... addresses.
 
     With --model, carry its labels and settings over to that model. FROM is never changed.
     """
@@ -223,7 +223,9 @@ def copy(context: click.Context, /, old: str, new: str, renames: list[str], **gi
 @acclimate.command()
 @click.argument("folder", type=click.Path(path_type=Path))
 @_options(ModelOptions, from_environment=False)
-@click.option("--packages/--no-packages", default=True, help="Also gather Python's, about 3 GB.")
+@click.option(
+    "--packages/--no-packages", default=True, help="Also gather the Python packages, about 3 GB."
+)
 @click.pass_context
 def bundle(context: click.Context, /, folder: Path, packages: bool, **given: Any) -> None:
     """Gather all that a machine with no network needs to serve this model."""
@@ -278,7 +280,12 @@ def adapt(folder: Path, out: Path, **given: Any) -> None:
 )
 @_api_key
 @_options(Options, skip=("shadow", "thumbnails", "prediction_log", "answers_kept"))
-@click.option("--order", type=click.Choice(["iid", "sorted", "rsut"]), default="iid")
+@click.option(
+    "--order",
+    type=click.Choice(["iid", "sorted", "rsut"]),
+    default="iid",
+    help="Shuffled, class after class, or shuffled with uneven classes.",
+)
 @click.option(
     "--corrupt",
     "corruptions",
@@ -294,21 +301,31 @@ def adapt(folder: Path, out: Path, **given: Any) -> None:
     metavar="PATH",
     help="Images of none of the model's classes, to mix into each domain.",
 )
-@click.option("--orders", type=_COUNT, help="Orders to judge by.  [default: up to 5; 1 with --url]")
-@click.option("--class", "classes", multiple=True, metavar="NAME", help="One that can occur.")
+@click.option(
+    "--orders", type=_COUNT, help="How many orders to play.  [default: up to 5; 1 with --url]"
+)
+@click.option(
+    "--class",
+    "classes",
+    multiple=True,
+    metavar="NAME",
+    help="A class that can occur. Repeat it for each.",
+)
 @_number_by_class("--prior", "priors", "A class's expected share.")
 @_number_by_class("--cost", "costs", "What it costs to miss a class; by default 1.")
-@click.option("--limit", type=_COUNT, help="Images a domain, drawn at random.")
+@click.option("--limit", type=_COUNT, help="Images per domain, drawn at random.")
 @_fps
 @click.option("--seed", type=click.IntRange(min=0), default=0)
 @click.option("--batch-size", type=click.IntRange(1, MAX_IMAGES), default=32)
-@click.option("--streams", type=_COUNT, default=1, help="Requests take turns among this many.")
+@click.option(
+    "--streams", type=_COUNT, default=1, help="Spread the requests over this many streams."
+)
 @click.option("--stream", help="Use this stream and keep it, instead of temporary ones.")
 @click.option("--concurrency", type=_COUNT, help="Requests in flight.  [default: 1]")
 @click.option(
     "--rate",
     type=_RATE,
-    help="Requests a second, sent whether or not earlier ones are answered.",
+    help="Requests per second, sent whether or not earlier ones are answered.",
 )
 @click.option(
     "--retry-seconds",
@@ -321,10 +338,14 @@ def adapt(folder: Path, out: Path, **given: Any) -> None:
     "feedback_share",
     type=_SHARE,
     default=0,
-    help="Share of images to label, as 0.02.",
+    help="The share of images to label, such as 0.02.",
 )
 @click.option(
-    "--wrong-labels", "wrong_share", type=_SHARE, default=0, help="Share of those labels."
+    "--wrong-labels",
+    "wrong_share",
+    type=_SHARE,
+    default=0,
+    help="The share of those labels that are wrong.",
 )
 @click.option("--json", "json_path", type=_OUTPUT, help="Write the report as JSON; - is stdout.")
 @click.option("--plot", "plot_path", type=_OUTPUT, help="Draw accuracy over time (PNG, SVG, PDF).")
@@ -335,7 +356,7 @@ def adapt(folder: Path, out: Path, **given: Any) -> None:
 def replay(context: click.Context, /, url: str | None, api_key: str | None, **given: Any) -> None:
     """Stream images at a model, and report its accuracy and speed.
 
-    Each source is one domain, and they play in the order given. It is a folder whose subfolders
+    Each of SOURCES is one domain, and they play in the order given. It is a folder whose subfolders
     are classes, a CSV of paths and labels, a video or an RTSP address.
     """
     from acclimate_service.cli.replay.command import Outputs, replay

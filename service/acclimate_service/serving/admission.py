@@ -21,7 +21,7 @@ class Admission:
     def check_room(self, key: StreamKey, images: int) -> list[Quota]:
         """Returns the quotas that they count against. An owner can always have one request."""
         if images > MAX_IMAGES:
-            raise TooLargeError(f"{images} images are over the limit of {MAX_IMAGES} a request.")
+            raise TooLargeError(f"{images} images are over the limit of {MAX_IMAGES} per request.")
         quotas = {self.waiting: "waiting images"}
         if self._pool.peek_settings(key).learner != NO_LEARNER:
             quotas[self._learning] = "images waiting for learners"

@@ -42,5 +42,5 @@ def _check_pixels(images: Images) -> None:
     pixels = sum(count_pixels(image) for image in images if isinstance(image, bytes))
     if pixels > MAX_REQUEST_PIXELS:
         raise TooLargeError(
-            f"{pixels:,} pixels are over the limit of {MAX_REQUEST_PIXELS:,} a request."
+            f"{pixels:,} pixels are over the limit of {MAX_REQUEST_PIXELS:,} per request."
         )

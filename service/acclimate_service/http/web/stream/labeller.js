@@ -98,7 +98,7 @@ function onKey(event) {
   if (byId("question-box").hidden || event.target.matches("input") || event.ctrlKey || event.metaKey || event.altKey) return;
   const chosen = session.choices[KEYS.indexOf(event.key)];
   const work = chosen != null ? () => give(chosen) : {
-    u: () => give("unknown"), arrowleft: () => move(-1), arrowright: () => move(1), "/": () => byId("find-class").focus(),
+    u: () => byId("no-class").hidden || give("unknown"), arrowleft: () => move(-1), arrowright: () => move(1), "/": () => byId("find-class").focus(),
   }[event.key.toLowerCase()];
   if (!work) return;
   event.preventDefault();
@@ -128,6 +128,8 @@ export async function labelImages(stream, purpose, wanted) {
 export function startLabeller() {
   byId("labeller").onkeydown = onKey;
   byId("close-labeller").onclick = () => byId("labeller").close();
+  // The server would take that label for the class of the same name.
+  byId("no-class").hidden = model.labels.some((name) => fold(name) === "unknown");
   byId("no-class").onclick = once(() => give("unknown"));
   byId("back").onclick = () => move(-1);
   byId("skip").onclick = () => move(1);
