@@ -28,11 +28,11 @@ FIELDS = {
     "ClassScore": "label class_index confidence top",
     "Neighbour": "id weight",
     "Signals": """window drift estimated_accuracy changed_share class_mix commonest_changes
-        repeated_share no_estimate_reason unfamiliar_share""",
+        repeated_share no_estimate_reason unfamiliar_share skipped_share""",
     "StreamInfo": """name method bank_size bank_capacity labels images changed learner guard
         step_images learning_rate steps rollbacks learner_in_use shadow own_shadow signals
         measured_accuracy overrides predictors status reason classes priors costs frozen
-        copy_of""",
+        copy_of trouble trouble_since""",
     "ModelInfo": """model generic method learner device precision engines labels aliases weights
         preprocessing assumed_preprocessing outputs shadow_engine bit_depth bands reference
         fingerprint""",
@@ -69,7 +69,7 @@ def test_the_keywords_and_the_fields_of_replies_are_these():
         "model checkpoint checkpoint_key head_activation model_version model_timeout labels "
         "preprocessing outputs bit_depth bands generic reference check_reference device precision "
         "decode_memory method learner guard step_images learning_rate bank_capacity answers_kept "
-        "prediction_log max_streams stream_memory search renormalise shadow thumbnails"
+        "prediction_log max_streams stream_memory search renormalise shortcut shadow thumbnails"
     )
     settings = [field.name for field in dataclasses.fields(acclimate.options.StreamSettings)]
     settings += ["shadow", "classes", "priors", "costs", "frozen", "copy_of"]

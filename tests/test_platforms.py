@@ -46,7 +46,8 @@ print(torch.get_num_threads(), adapter.manager.encoder.decoders._max_workers, *d
 """
     env = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     printed = subprocess.check_output([sys.executable, "-c", program, *tiny.values()], env=env)
-    assert printed.split() == [b"2", b"2", b"2", b"1"]
+    # Two decoders are spare, for small requests beside a large one.
+    assert printed.split() == [b"2", b"4", b"2", b"1"]
 
 
 @pytest.mark.parametrize("other", [(3, 11, 9), (3, 15, 1)])

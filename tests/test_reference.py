@@ -86,9 +86,9 @@ def decoded(monkeypatch):
     """The images that have been decoded."""
     images, prepare = [], Runner.prepare
 
-    def note(self, image, exact=False):
+    def note(self, image, *options):
         images.append(image)
-        return prepare(self, image, exact)
+        return prepare(self, image, *options)
 
     monkeypatch.setattr(Runner, "prepare", note)
     return images

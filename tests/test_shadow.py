@@ -149,7 +149,7 @@ def test_a_thumbnail_lasts_as_long_as_its_row(tiny):
         for id_ in ids
         if (jpeg := adapter.manager.find_thumbnail(StreamKey("", "default"), id_))
     }
-    assert (len(kept), Image.open(io.BytesIO(kept[ids[-1]])).size) == (8, (128, 128))
+    assert (len(kept), Image.open(io.BytesIO(kept[ids[-1]])).size) == (8, (160, 160))
     assert not adapter.manager.find_thumbnail(StreamKey("bob", "default"), ids[-1])
     adapter.forget()
     assert not adapter.manager.find_thumbnail(StreamKey("", "default"), ids[-1])

@@ -54,9 +54,11 @@ class VinoEngine(Engine):
         self._alone.infer(_draw_example(model))
 
     def start(self, crops: Tensor) -> Callable[[], list[Tensor]]:
-        if len(crops) == 1 and not _running:
-            # On all the cores, and so only once any other model has finished with them.
-            return lambda: join_passes([self._alone.infer(crops)])
+        if len(crops) == 1:
+            # It does not queue behind a batch, and takes all the cores if they are free.
+            return lambda: join_passes(
+                [(self._beside_others if _running else self._alone).infer(crops)]
+            )
         passes = [share_workers().submit(self._beside_others.infer, c) for c in crops.split(1)]
         return lambda: join_passes([each.result() for each in passes])
 

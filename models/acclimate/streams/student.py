@@ -37,7 +37,6 @@ class Tuning:
     """The share of all images that may be skipped and get another answer for it."""
     novel: float = 0.03
     """The share of images, those least like any in the fit, that is never skipped."""
-    most_unfamiliar: float = 0.25
     kernel_scale: float = 2.0
     noise: float = 0.1
 
@@ -105,11 +104,8 @@ class Student:
         found = self.offset.addmm(weights, self.targets)
         answers = found[:, :classes] + thresholds.source_share * own
         unfamiliarity = found[:, classes : classes + 2].sigmoid()
-        is_sure = (
-            (_measure_margins(answers) >= thresholds.least_margin)
-            & (1 - (weights * kernel).sum(1) <= thresholds.most_variance)
-            & (unfamiliarity[:, 0] <= self.tuning.most_unfamiliar)
-        )
+        is_usual = 1 - (weights * kernel).sum(1) <= thresholds.most_variance
+        is_sure = is_usual & (_measure_margins(answers) >= thresholds.least_margin)
         answers = _sharpen(answers, thresholds.power)
         return Guess(answers, unfamiliarity, normalize(found[:, classes + 2 :]), is_sure)
 
@@ -132,8 +128,8 @@ def _choose_thresholds(examples: Examples, inverse: Tensor, tuning: Tuning) -> T
 
     variance, unfamiliar = 1 / precision - tuning.noise, examples.unfamiliarity[:, :1]
     most_variance = float(variance.quantile(1 - tuning.novel))
-    is_usual = leave_out(unfamiliar.logit(_TINY)).sigmoid()[:, 0] <= tuning.most_unfamiliar
-    is_usual &= variance <= most_variance
+    is_usual, guessed = variance <= most_variance, leave_out(unfamiliar.logit(_TINY)).sigmoid()
+    is_overlooked = ((unfamiliar > UNFAMILIAR) & (guessed < UNFAMILIAR / 2)).flatten()
     confidence, classes = examples.answers.max(1)
     # A rare class weighs as much as any other, or its recall could pay for the speed.
     sizes = classes.bincount()
@@ -143,7 +139,7 @@ def _choose_thresholds(examples: Examples, inverse: Tensor, tuning: Tuning) -> T
         base = source_share * examples.own
         answers = base + leave_out(examples.answers - base)
         margins, order = _measure_margins(answers).where(is_usual, -1).sort(descending=True)
-        is_wrong = (answers.argmax(1) != classes) | (unfamiliar[:, 0] > UNFAMILIAR)
+        is_wrong = (answers.argmax(1) != classes) | is_overlooked
         is_allowed = ((costs * is_wrong)[order].cumsum(0) <= tuning.disagreement) & (margins >= 0)
         if not len(sure := order[is_allowed]):
             return Thresholds(0.0, source_share, 0.0, most_variance, 1.0)

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,9 +13,14 @@ from acclimate.streams import Encoded, PreparedImage, Router, StreamManager, sta
 from acclimate.types import StreamKey
 from acclimate_service.telemetry.metrics import Metrics
 
+# With several batches under way, the engines have passes to run while one is put together or
+# ended. One more thread is left for the other streams.
+_BATCHES_A_STREAM = 2
+
 
 @dataclass(frozen=True)
 class _Job:
+    key: StreamKey
     images: Sequence[PreparedImage]
     router: Router | None
     future: Future[Encoded] = field(default_factory=Future)
@@ -34,12 +39,11 @@ class Batcher:
         self._jobs: dict[StreamKey, deque[_Job]] = {}
         """The stream whose turn it is comes first."""
         self._lock = threading.Lock()
-        # With several, the engines have passes to run while a batch is put together or ended.
-        self._threads = (
-            start_light_workers(3, "models")
-            if self._encoder.is_concurrent
-            else ThreadPoolExecutor(1, "models")
-        )
+        self._running = Counter[StreamKey]()
+        is_concurrent = self._encoder.is_concurrent
+        self._idle = _BATCHES_A_STREAM + 1 if is_concurrent else 1
+        start = start_light_workers if is_concurrent else ThreadPoolExecutor
+        self._threads = start(self._idle, "models")
 
     async def encode(
         self, key: StreamKey, images: Sequence[PreparedImage], router: Router | None
@@ -49,11 +53,12 @@ class Batcher:
         With a `router`, the extractors run only on the images that it picks.
         """
         parts = batched(images, self._encoder.best_batch, strict=False)
-        jobs = [_Job(part, router) for part in parts]
+        jobs = [_Job(key, part, router) for part in parts]
         with self._lock:
             self._jobs.setdefault(key, deque()).extend(jobs)
-        for _ in jobs:
-            self._threads.submit(self._work)
+            for _ in jobs[: self._idle]:
+                self._threads.submit(self._work)
+                self._idle -= 1
         try:
             found = await asyncio.gather(*(asyncio.wrap_future(job.future) for job in jobs))
         finally:
@@ -66,25 +71,33 @@ class Batcher:
         self._threads.shutdown()
 
     def _work(self) -> None:
-        if jobs := [job for job in self._take() if job.future.set_running_or_notify_cancel()]:
-            for job in jobs:
-                waited = time.perf_counter() - job.queued_at
-                self._metrics.stage_seconds.labels("queue").observe(waited)
-            self._run_batch(jobs)
+        while taken := self._take():
+            keys = Counter({job.key for job in taken})
+            if jobs := [job for job in taken if job.future.set_running_or_notify_cancel()]:
+                for job in jobs:
+                    waited = time.perf_counter() - job.queued_at
+                    self._metrics.stage_seconds.labels("queue").observe(waited)
+                self._run_batch(jobs)
+            with self._lock:
+                self._running -= keys
 
     def _take(self) -> list[_Job]:
         """Nothing waits for company: batches form under load."""
         jobs, room = list[_Job](), self._encoder.best_batch
+
+        def fits(job: _Job) -> bool:
+            if self._running[job.key] >= _BATCHES_A_STREAM:
+                return False
+            return not jobs or (len(job.images) <= room and job.kind == jobs[0].kind)
+
         with self._lock:
-            while self._jobs:
-                key, waiting = next(iter(self._jobs.items()))
-                if jobs and (len(waiting[0].images) > room or waiting[0].kind != jobs[0].kind):
-                    break
-                jobs.append(waiting.popleft())
+            while key := next((key for key in self._jobs if fits(self._jobs[key][0])), None):
+                jobs.append((waiting := self._jobs.pop(key)).popleft())
                 room -= len(jobs[-1].images)
-                del self._jobs[key]
                 if waiting:
                     self._jobs[key] = waiting
+            self._running.update({job.key for job in jobs})
+            self._idle += not jobs
         return jobs
 
     def _run_batch(self, jobs: Sequence[_Job]) -> None:
