@@ -95,6 +95,20 @@ def test_a_change_ends_it_for_a_while(seen_by):
     assert stream.describe().signals.skipped_share > 0.5
 
 
+def test_after_a_change_the_skipped_images_from_well_before_it_are_evidence():
+    stream, (images, _) = warmed_up(), steady(256, seed=1)
+    bank = stream.bank
+    skipped = (bank.route == SKIPPED).nonzero().flatten()
+    assert bank.is_near_duplicate[skipped].all()
+    moved = {
+        name: normalize(getattr(images, name) + 0.2)
+        for name in ("source_features", "generic_features")
+    }
+    answer(stream, replace(images, **moved), 32)
+    assert stream.describe().signals.drift.changes == 1
+    assert bank.is_near_duplicate[skipped[[0, -1]]].tolist() == [False, True]
+
+
 def test_a_student_that_the_sample_contradicts_is_dropped():
     stream, (images, truth) = warmed_up(), steady(512, seed=1)
     # The same features as ever, but no longer those of each image's class.

@@ -31,6 +31,8 @@ _DUPLICATE_DISTANCE = 0.15
 _CARRIED = -1.0
 # Until similar images show otherwise, the new model is taken to have such a row's label right.
 _CARRIED_MARGIN, _STAND_INS = 5.0, 4
+# A change is noticed within this many images, and a student's guesses about those are wrong.
+_IMAGES_TO_NOTICE = 200
 _LOWEST_LOGIT = -80.0
 _NOTED = ("capacity", "clock", "label_revision", "ids")
 # Format 1 has none of these, and each starts at zero.
@@ -486,7 +488,10 @@ class Bank:
         mean_distance = 1 - (counted @ self.generic_features / counted.sum()).square().sum()
         self.is_near_duplicate[:] = self.novelty < _DUPLICATE_DISTANCE * mean_distance
         self.is_near_duplicate.index_fill_(0, self.novelty.argmax()[None], False)
-        self.is_near_duplicate.logical_or_((self.novelty == _CARRIED) | (self.route != SAMPLED))
+        self.is_near_duplicate.logical_or_(self.novelty == _CARRIED)
+        # After a change, all the earlier images help to name the classes, even by guessed features.
+        is_current = self.arrival >= self.changed_at - _IMAGES_TO_NOTICE
+        self.is_near_duplicate[:] = self.is_near_duplicate.where(self.route == SAMPLED, is_current)
 
     def _claim_rows(self, ids: list[str], kept: list[int]) -> list[int]:
         free = list(range(len(self), min(self.capacity, len(self) + len(ids))))
