@@ -8,44 +8,17 @@ import torch
 from torch import Tensor
 
 from acclimate.engines.devices import choose_device, has_bf16
-from acclimate.learners import Batch, find_learner
-from acclimate.learners.pseudo_source import POSITIVES
-from acclimate.learners.pstarc import Pstarc, attraction, consistency, dispersion
+from acclimate.learners import find_learner
 from acclimate.learners.trainer import Trainer
-from acclimate.options import GENERIC, LEARNERS
+from acclimate.options import GENERIC, StreamSettings
 from benchmarks.features import FeatureCache
 from benchmarks.harness import load_model, new_stream
+from benchmarks.renormalising import find_renormaliser
 from benchmarks.scoring import Score, score
 from benchmarks.streams import Case
-from benchmarks.variants import register_variant
 
-METHODS = ("source", "robust-knn", "consensus")
+METHODS = ("source", "consensus")
 _load_model = cache(load_model)
-
-
-class _Ablated(Pstarc):
-    weights = (1, 1, 1)
-
-    def measure_loss(
-        self, logits: Tensor, strong: Tensor, features: Tensor, batch: Batch
-    ) -> Tensor:
-        plain = logits.softmax(1)
-        positives = self.find_positives(plain.detach(), features, batch)
-        terms = consistency(plain, strong.softmax(1)), attraction(plain, positives)
-        return torch.stack([*terms, dispersion(plain)]) @ logits.new_tensor(self.weights)
-
-
-class Taught(Pstarc):
-    """The `consensus` pseudolabels take the place of the pseudo-source neighbours."""
-
-    def find_positives(self, plain: Tensor, features: Tensor, batch: Batch) -> Tensor:
-        return POSITIVES * batch.opinion
-
-
-LEARNERS["taught"] = f"{__name__}:Taught"
-ABLATIONS = {"no dispersion": (1, 1, 0), "no attraction": (1, 0, 1), "no consistency": (0, 1, 1)}
-for _name, _weights in ABLATIONS.items():
-    register_variant(LEARNERS, _name, _Ablated, weights=_weights)
 
 
 @dataclass(frozen=True)
@@ -63,7 +36,7 @@ class LearnerRun:
     case: Case
     learner: str
     guard: bool = False
-    step_images: int = 64
+    step_images: int = StreamSettings.step_images
     request_images: int = 0
     """0 sends one step's images a request."""
 
@@ -87,6 +60,7 @@ class LearnerRun:
             "consensus",
             self.case.bank_capacity,
             lambda name: find_learner(name)(Trainer(source, device, bf16=has_bf16(device))),
+            renormaliser=find_renormaliser(features, self.case.model),
             learner=self.learner,
             guard=self.guard,
             step_images=self.step_images,

@@ -43,7 +43,9 @@ def _list_streams(results: Results, cases: Sequence[Case]) -> str:
         for name, setup in SETUPS.items()
     }
     for name, learner in _PEERS.items():
-        outcomes = (LearnerRun(case, learner).outcome(results.cache) for case in cases)
+        outcomes = (
+            LearnerRun(case, learner, step_images=64).outcome(results.cache) for case in cases
+        )
         columns[name] = [each.learned["source"].class_mean for each in outcomes]
     table = np.array(list(columns.values())).T
     names = [*(case.name.split()[-1] for case in cases), "mean"]

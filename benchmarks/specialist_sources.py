@@ -1,5 +1,6 @@
 """Fine-tunes a source model on one specialist set, as its owner would."""
 
+import math
 from pathlib import Path
 
 import timm
@@ -31,14 +32,26 @@ ARCHITECTURES = {
     "convnext": ("convnext_atto.d2_in1k", 2e-4),
 }
 _STEPS, _BATCH_SIZE = 120, 32
+_IMBALANCE = 20
+
+
+def _thin_classes(paths: list[Path], labels: list[str]) -> list[Path]:
+    """Each class is smaller than the one before, as in the PACS models' training sets."""
+    kept = []
+    for rank, label in enumerate(labels):
+        own = [path for path in paths if path.parent.name == label]
+        kept += own[: math.ceil(len(own) * _IMBALANCE ** (-rank / (len(labels) - 1)))]
+    return kept
 
 
 def train_source(name: str, data: Path, out: Path) -> None:
-    """`name` is a set and an architecture, as in steel-resnet, or steel-resnet-pair."""
-    trade, architecture, *is_pair = name.split("-")
+    """`name` is a set and an architecture: steel-resnet, or with -pair or -biased after it."""
+    trade, architecture, *kind = name.split("-")
     folder, (weights, rate) = scan_folder(data / TRAINING_SETS[trade]), ARCHITECTURES[architecture]
-    labels = list(PAIRS[trade]) if is_pair else sorted(set(folder.class_names or ()))
+    labels = list(PAIRS[trade]) if kind == ["pair"] else sorted(set(folder.class_names or ()))
     paths = [path for path in folder.paths if path.parent.name in labels]
+    if kind == ["biased"]:
+        paths = _thin_classes(paths, labels)
     truth = torch.tensor([labels.index(path.parent.name) for path in paths])
     pictures = [v2.functional.pil_to_tensor(decode_image(path)) for path in paths]
     side = 64 if trade == "digits" else 128

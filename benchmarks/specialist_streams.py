@@ -60,6 +60,12 @@ def first_cases() -> Iterator[Case]:
     return (_case("first 64 of the nine", images, "resnet", first(64)) for images in NINE)
 
 
+def mild_cases() -> Iterator[Case]:
+    """A biased model, under a shift that an unbiased one would hardly notice."""
+    for images in (replace(STEEL, corruption="dim"), ImageSet("aerial/scale2"), NINE[-1]):
+        yield Case("biased, mild shift", f"{images.trade}-resnet-biased", [images])
+
+
 def two_class_cases() -> Iterator[Case]:
     for images in TWO_CLASS:
         group = "two-class own" if images.corruption == "none" else "two-class shifted"
@@ -102,5 +108,5 @@ def skewed_cases(architecture: str = "resnet", sets: Sequence[ImageSet] = ()) ->
 def all_cases() -> Iterator[Case]:
     for architecture in ARCHITECTURES:
         yield from (*shuffled_cases(architecture), *skewed_cases(architecture))
-    yield from (*first_cases(), *two_class_cases(), *changing_cases())
+    yield from (*first_cases(), *two_class_cases(), *changing_cases(), *mild_cases())
     yield from (*set_aside_cases(), *skewed_cases(sets=SET_ASIDE))

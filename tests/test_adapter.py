@@ -69,7 +69,8 @@ def test_the_keywords_and_the_fields_of_replies_are_these():
         "model checkpoint checkpoint_key head_activation model_version model_timeout labels "
         "preprocessing outputs bit_depth bands generic reference check_reference device precision "
         "decode_memory method learner guard step_images learning_rate bank_capacity answers_kept "
-        "prediction_log max_streams stream_memory search renormalise shortcut shadow thumbnails"
+        "prediction_log max_streams stream_memory step_memory search renormalise shortcut shadow "
+        "thumbnails"
     )
     settings = [field.name for field in dataclasses.fields(acclimate.options.StreamSettings)]
     settings += ["shadow", "classes", "priors", "costs", "frozen", "copy_of"]

@@ -100,6 +100,24 @@ def test_pstarc_trains_the_backbone_alone_and_answers_after_the_step():
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("scale", [1, 100])
+def test_a_step_of_pstarc_moves_weights_of_any_size_by_the_same_share(scale):
+    learner = create_toy_learner("pstarc")
+    before = learner.trainer.network.model[1].weight.mul_(scale).clone()
+    learner.step(batch(rate=0.01))
+    moved = learner.trainer.network.model[1].weight - before
+    assert moved.norm() / before.norm() == pytest.approx(1.9 * 0.01, rel=1e-3)
+
+
+@torch.no_grad()
+def test_pstarc_answers_with_the_statistics_of_the_plain_views():
+    learner, crops = create_toy_learner("pstarc"), batch().crops
+    learner.step(batch())
+    inputs = toy_module()[:2](TOY_PREPROCESSING.normaliser()(crops))
+    torch.testing.assert_close(learner.trainer.network.model[2].running_mean, inputs.mean(0))
+
+
+@torch.no_grad()
 def test_bn_and_tent_answer_with_the_batch_statistics_and_tent_descends_the_entropy():
     reference = toy_module().train()
     with torch.enable_grad():

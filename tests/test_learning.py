@@ -51,7 +51,8 @@ class Scripted(Learner):
 
 
 def scripted_stream(say, *, guard=True):
-    return new_stream("source", 2048, lambda _: Scripted(say), learner="pstarc", guard=guard)
+    settings = {"learner": "pstarc", "guard": guard, "step_images": 64}
+    return new_stream("source", 2048, lambda _: Scripted(say), **settings)
 
 
 def telling(count, seed):
@@ -148,7 +149,7 @@ def test_repeats_and_a_frozen_frame_teach_nothing(tiny):
 
 
 def test_learners_stay_within_the_memory_budget(tiny):
-    adapter = acclimate.Adapter(**tiny, precision="fp32", stream_memory=12)
+    adapter = acclimate.Adapter(**tiny, precision="fp32", stream_memory=12, step_images=64)
     adapter.configure("a", learner="pstarc")
     adapter.predict(picture(), stream="b")
     with pytest.raises(acclimate.TooManyStreamsError, match="12 MiB"):
@@ -156,6 +157,19 @@ def test_learners_stay_within_the_memory_budget(tiny):
     assert (adapter.describe("b").learner, adapter.describe("b").method) == ("none", "consensus")
     adapter.configure("a", learner="none")
     assert adapter.configure("b", learner="pstarc").learner == "pstarc"
+
+
+def test_a_step_is_cut_down_to_its_memory(tiny, toy, caplog):
+    steps = []
+    for step_memory in (16, 32, 4096):
+        settings = {"learner": "pstarc", "step_images": 24, "step_memory": step_memory}
+        adapter = acclimate.Adapter(
+            tiny["model"], generic=toy["generic"], **settings, precision="fp32"
+        )
+        adapter.predict(pictures(*range(24)))
+        steps.append(adapter.describe().steps)
+    assert steps[0] > steps[1] > steps[2] == 1
+    assert caplog.text.count("fit into step_memory") == 2
 
 
 def test_a_stream_learns_over_http_and_its_export_loads_in_plain_timm(server, tmp_path):

@@ -2,18 +2,28 @@
 
 import contextlib
 import math
+import re
 import shutil
+from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
+import onnxruntime
 import pytest
 import timm
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
+import acclimate
 from acclimate import ModelError, SettingError, retrain
 from acclimate.offline import recipes, training
 from acclimate.options import RECIPES, VOTING_METHODS, ModelOptions, Schedule
+from benchmarks.harness import keep_streams, load_model
 from tests.helpers import CLASSES, encoded, picture, run, saved
+from tests.test_checkpoints import EMA, PLAIN, TAGGED, under
+from tests.test_other_runtimes import transformers_folder  # noqa: F401
+from tests.test_own_models import HALVES, small
+from tests.toy import clustered
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +109,87 @@ def test_a_run_that_diverges_writes_no_model(images, adapt, tmp_path):
     with pytest.raises(ModelError, match="no longer finite"):
         adapt(images, tmp_path / "out", epochs=1, learning_rate=1e30)
     assert not (tmp_path / "out").exists()
+
+
+def retrain_briefly(images, out, tiny, onnx=False, **options):
+    options = ModelOptions(**options, generic=tiny["generic"], device="cpu", precision="fp32")
+    retrain(images, out, options, Schedule(epochs=1), print, onnx=onnx)
+
+
+@pytest.mark.parametrize("name", ["w.ckpt", "w.safetensors"])
+def test_a_checkpoint_is_written_back_with_only_the_served_weights_changed(
+    images, tiny, tmp_path, name
+):
+    weights, path = under("net", PLAIN) | under("ema", EMA), tmp_path / name
+    if name.endswith("safetensors"):
+        save_file(weights, path)
+    else:
+        torch.save({"state_dict": weights, "hyper_parameters": Namespace(rate=0.1)}, path)
+    original, key = path.read_bytes(), "net" if name.endswith("safetensors") else "state_dict.net"
+    retrain_briefly(
+        images, tmp_path / "out", tiny, model=TAGGED, checkpoint=path, checkpoint_key=key
+    )
+    written = torch.load(tmp_path / "out" / f"adapted-{name}", weights_only=False)
+    trained = load_file(tmp_path / "out/model.safetensors")
+    assert not trained["fc.weight"].equal(PLAIN["fc.weight"])
+    expected = under("net", trained) | under("ema", EMA)
+    torch.testing.assert_close(written.get("state_dict", written), expected)
+    assert name.endswith("safetensors") or written["hyper_parameters"] == Namespace(rate=0.1)
+    assert path.read_bytes() == original
+
+
+@torch.no_grad()
+def test_a_module_is_written_as_a_state_dict_and_as_onnx_that_agree(images, tiny, tmp_path):
+    retrain_briefly(images, tmp_path / "out", tiny, True, model=small(), preprocessing=HALVES)
+    (trained := small()).load_state_dict(torch.load(tmp_path / "out/adapted.pt"))
+    inputs = torch.randn(5, 3, 64, 64)
+    session = onnxruntime.InferenceSession(tmp_path / "out/model.onnx")
+    (scores,) = session.run(None, {"images": inputs.numpy()})
+    torch.testing.assert_close(torch.from_numpy(scores), trained(inputs), atol=1e-3, rtol=1e-3)
+    assert not trained(inputs).allclose(small()(inputs), atol=0.01)
+
+
+def test_a_transformers_model_is_written_as_one(images, tiny, transformers_folder):  # noqa: F811
+    retrain_briefly(
+        images, out := transformers_folder / "out", tiny, True, model=transformers_folder
+    )
+    old, new, exported = map(load_model, (transformers_folder, out, out / "model.onnx"))
+    assert new.origin == "transformers"
+    assert new.fingerprint != old.fingerprint
+    assert {(tuple(m.labels.names), m.preprocessing) for m in (old, new, exported)} == {
+        (tuple(CLASSES), old.preprocessing)
+    }
+
+
+def test_a_stores_labels_are_learned_and_what_that_costs_on_the_reference_is_told(toy, tmp_path):
+    """The labels swap two classes, which neither the model nor the reference would."""
+    for seed, image in enumerate(clustered(range(102))):
+        folder = tmp_path / ("new" if seed < 72 else f"reference/{CLASSES[seed % 3]}")
+        folder.mkdir(parents=True, exist_ok=True)
+        image.save(folder / f"{seed}.png")
+    adapter = acclimate.Adapter(**toy, precision="fp32")
+    with keep_streams(adapter, str(tmp_path / "store")):
+        answers = adapter.predict([tmp_path / f"new/{n}.png" for n in range(72)], stream="door")
+        labels = {each.id: CLASSES[-seed % 3] for seed, each in enumerate(answers)}
+        adapter.feedback(labels | {answers[0].id: "unknown"}, stream="door")
+    arguments = ["adapt", tmp_path / "new", "--out", tmp_path / "out", "--precision", "fp32"]
+    arguments += ["--model", toy["model"], "--generic", toy["generic"]]
+    arguments += ["--labels-from", tmp_path / "store", "--reference", tmp_path / "reference"]
+    assert "Of streams named 'default'" in run(*arguments).stderr
+    result = run(*arguments, "--stream", "door", "--learning-rate", 0.02)
+    assert "Adapted on 71 images" in result.stdout
+    assert "Of 72 labels, 71 give the class" in result.stderr
+    before, after = re.search(r"was (\S+)% and is now (\S+)%", result.stderr).groups()
+    assert float(after) < float(before) - 20
+    assert f"{CLASSES[1]!r} fell from" in result.stderr
+
+
+def test_the_vote_hears_the_renormalised_model():
+    images, truth = encoded(600), torch.arange(600) % 5
+    blind = replace(images, logits=0.01 * images.logits.roll(1, 0) + torch.eye(5)[0])
+    votes = training.vote(blind, "consensus", renormalised=images.logits + 6 * torch.eye(5)[truth])
+    assert (votes.argmax(1) == truth).float().mean() > 0.9
+    assert (training.vote(blind, "consensus").argmax(1) == truth).float().mean() < 0.5
 
 
 @pytest.mark.parametrize("method", VOTING_METHODS)

@@ -172,7 +172,7 @@ class StreamSettings(Checked):
         choices=ChainMap(LEARNERS, {NO_LEARNER: ""}),
     )
     guard: bool = setting(True, "Undo a learner's harmful steps, and use it only once it helps.")
-    step_images: int = setting(64, "Images per step of a learner.", low=2, high=256)
+    step_images: int = setting(32, "Images per step of a learner.", low=2, high=256)
     learning_rate: float | None = setting(
         None,
         "The learner's rate. Each learner has its own default.",
@@ -201,6 +201,7 @@ class Options(StreamSettings, ModelOptions):
     )
     max_streams: int = setting(100_000, "The most streams that can exist.", low=1)
     stream_memory: int = setting(4096, "MiB of memory for all streams together.", low=1)
+    step_memory: int = setting(4096, "MiB for a learner's step. A larger step is cut down.", low=1)
     search: str = setting("torch", "The library for neighbour search.", choices=SEARCHES)
     renormalise: bool = setting(True, "Try the model with each stream's BatchNorm statistics.")
     shortcut: bool = setting(True, "Skip the extractor where it would not change the answer.")

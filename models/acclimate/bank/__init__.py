@@ -10,6 +10,7 @@ from torch.nn.functional import normalize, one_hot
 from acclimate.bank.probe import Probe
 from acclimate.bank.reference import Reference
 from acclimate.bank.retention import choose_evicted, limit_labels
+from acclimate.classifiers.labels import Labels
 from acclimate.engines.encoder import Encoded
 from acclimate.errors import FeedbackError
 from acclimate.types import StoredImage
@@ -50,6 +51,11 @@ _LATER_COLUMNS = {
 # The Python objects around a row.
 _BYTES_AN_ID = 200
 LEARNED = {"logits": "learned_logits", "source_features": "learned_features"}
+
+
+def read_label(label: str | int, labels: Labels) -> int:
+    """As a user gives it, to what a bank holds."""
+    return OF_NO_CLASS if labels.is_unknown(label) else labels.index(label)
 
 
 class Column:

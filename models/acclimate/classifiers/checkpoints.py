@@ -2,12 +2,15 @@
 
 import argparse
 import logging
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 import torchvision
 from timm.data import resolve_data_config
 from torch import nn
@@ -15,7 +18,14 @@ from torch import nn
 from acclimate.classifiers import heads, timm_models
 from acclimate.classifiers.loaded import FIELDS, LoadedModel
 from acclimate.classifiers.networks import PlainClassifier
-from acclimate.classifiers.state_dicts import BARE, Copy, find_copies, find_largest, read_checkpoint
+from acclimate.classifiers.state_dicts import (
+    BARE,
+    Copy,
+    edit_checkpoint,
+    find_copies,
+    find_largest,
+    read_checkpoint,
+)
 from acclimate.errors import ModelError, SettingError, abridge, first_line
 from acclimate.imaging.preprocessing import Preprocessing
 
@@ -71,22 +81,43 @@ def load_checkpoint(
         words = _describe_choice(path, chosen, copies)
         if assumed := heads.name_activation(module.get_submodule(head)):
             words += f"; {assumed} between the head's layers, which --head-activation can change"
+        write = partial(_write_checkpoint, path, wanted, head, chosen)
         if not is_timm:
             network = PlainClassifier(module)
-            loaded = LoadedModel("torchvision", network, Preprocessing(), words, stated=())
+            loaded = LoadedModel(
+                "torchvision", network, Preprocessing(), words, stated=(), write=write
+            )
             # Where they say nothing, timm's defaults would take the place of torchvision's.
             args = {"interpolation": loaded.preprocessing.interpolation} | args
             return _apply_args(loaded, args, module, path)
         # The architecture's class names are those of other weights, and so is its preprocessing.
         stated = FIELDS if "." in architecture or Path(architecture).is_dir() else ()
         loaded = replace(
-            timm_models.describe(name, module), weights=words, labels=None, stated=stated
+            timm_models.describe(name, module),
+            weights=words,
+            labels=None,
+            stated=stated,
+            write=write,
         )
         return _apply_args(loaded, args, module, path)
     raise ModelError(
         f"The weights in {path} do not fit {architecture}, which {misfit}: give the timm or "
         "torchvision architecture that they were trained with, or export the whole model."
     )
+
+
+@torch.no_grad()
+def _write_checkpoint(
+    path: Path, wanted: Sequence[str], head: str, chosen: str, trained: nn.Module, folder: Path
+) -> Path:
+    """A copy of the file, with the trained weights in the place of those that were served."""
+    new = trained.state_dict()
+    with edit_checkpoint(
+        written := shutil.copyfile(path, folder / f"adapted-{path.name}")
+    ) as saved:
+        for name, tensor in find_copies(saved, wanted, head)[chosen].weights.items():
+            tensor.copy_(new.get(name, tensor))
+    return written
 
 
 def _build_candidates(name: str, options: Mapping[str, Any]) -> Iterator[tuple[nn.Module, str]]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +18,8 @@ type Origin = Literal[
     "timm", "torchvision", "transformers", "onnx", "torch", "module", "remote", "external"
 ]
 type GivenPreprocessing = Preprocessing | Mapping[str, Any] | str | None
+type Write = Callable[[Any, Path], Path]
+"""Puts a trained copy of the model into a folder, in the form that it came in, and says where."""
 
 FIELDS = tuple(Preprocessing().describe())
 # With a wrong one of these, most answers are spoiled. The others have documented defaults.
@@ -37,6 +39,7 @@ class LoadedModel:
     gives_logits: bool = False
     """Whether that is known without running it."""
     is_multi_label: bool = False
+    write: Write | None = None
 
     def settle_preprocessing(
         self, name: str, given: GivenPreprocessing

@@ -23,7 +23,7 @@ from acclimate.classifiers.class_names import add_aliases
 from acclimate.classifiers.external import ExternalModel
 from acclimate.classifiers.label_files import read_names
 from acclimate.classifiers.labels import Labels
-from acclimate.classifiers.loaded import LoadedModel, Origin, read_config
+from acclimate.classifiers.loaded import LoadedModel, Origin, Write, read_config
 from acclimate.classifiers.networks import Backbone, Classifier, PlainClassifier
 from acclimate.classifiers.outputs import Outputs
 from acclimate.classifiers.probing import probe_classifier
@@ -81,6 +81,7 @@ class SourceModel(Model):
     """Where they came from, in words."""
     assumed: list[str]
     """The fields of the preprocessing that neither the model's files nor the user gave."""
+    write: Write | None = None
 
 
 def load_source(options: ModelOptions) -> SourceModel:
@@ -122,6 +123,7 @@ def load_source(options: ModelOptions) -> SourceModel:
     return SourceModel(
         *(name, loaded.network, settled, loaded.origin, names, width, reading, loaded.weights),
         assumed,
+        loaded.write,
         version=options.model_version,
     )
 

@@ -1,8 +1,9 @@
 """Reads a checkpoint without running code of its own, and finds the sets of weights in it."""
 
 import argparse
+import contextlib
+import mmap
 import re
-import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -48,20 +49,20 @@ class Copy:
     """The tensors beside them that are no layer, such as a loss's class weights."""
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path, *, in_place: bool = False) -> dict[str, Any]:
+    """With `in_place`, writing to the tensors changes the file."""
     if not path.is_file():
         raise ModelError(f"The checkpoint {path} does not exist: check its path.")
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals([argparse.Namespace]):
-            is_zip = zipfile.is_zipfile(path)
-            named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
+            named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
             stubs: list[Any] = [
                 (_InertDict if "dict" in n[-4:].lower() else _Inert, n) for n in named
             ]
             with torch.serialization.safe_globals(stubs):
-                saved = dict(torch.load(path, "cpu", weights_only=True))
+                saved = dict(torch.load(path, "cpu", weights_only=True, mmap=in_place))
         if not any(_list_state_dicts(saved, "", _DEEPEST_KEY)):
             raise ValueError("it holds no tensors")
         return saved
@@ -70,6 +71,23 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             f"{path} is not a safetensors file or a plain state dict, and its code is never run: "
             "save it with torch.save(model.state_dict(), path)."
         ) from error
+
+
+@contextlib.contextmanager
+def edit_checkpoint(path: Path) -> Iterator[dict[str, Any]]:
+    """What is written to its tensors reaches the file, and all else in it stays as it is."""
+    if path.suffix == ".safetensors":
+        with safetensors.safe_open(path, "pt") as file:
+            saved, notes = (
+                {n: file.get_tensor(n).clone() for n in file.offset_keys()},
+                file.metadata(),
+            )
+        yield saved
+        safetensors.torch.save_file(saved, path, notes)
+    else:
+        # Its pickle may name classes that are not here, and so could not be written again.
+        with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+            yield read_checkpoint(path, in_place=True)
 
 
 def find_copies(saved: Mapping[str, Any], wanted: Sequence[str], head: str) -> dict[str, Copy]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -43,7 +44,16 @@ def load(name: str) -> LoadedModel:
         labels=read_transformers_labels(model.config.id2label),
         gives_logits=True,
         is_multi_label=is_multi_label(model.config.to_dict()),
+        write=partial(_write, name),
     )
+
+
+def _write(name: str, trained: Any, folder: Path) -> Path:
+    trained.model.save_pretrained(folder)
+    transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False).save_pretrained(
+        folder
+    )
+    return folder
 
 
 def load_processor(name: str) -> Preprocessing:

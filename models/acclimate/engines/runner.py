@@ -80,8 +80,13 @@ def check_prepared(results: Sequence[PreparedImage | str]) -> list[PreparedImage
 
 class Runner:
     def __init__(
-        self, models: Sequence[Model], device: torch.device, options: ModelOptions
+        self,
+        models: Sequence[Model],
+        device: torch.device,
+        options: ModelOptions,
+        min_side: int = 0,
     ) -> None:
+        """`min_side` is that of a model that does not run here. An image's id depends on it."""
         self.decoding = Decoding(options.bit_depth, options.bands)
         self.models = tuple(models)
         self.device = device
@@ -95,7 +100,7 @@ class Runner:
         self.keeps_files = getattr(self.models[0].black_box, "takes_files", False)
         self._reads_crops = not (self.keeps_files or self.models[0].origin == "external")
         self._preprocessings = {model.preprocessing for model in self.models}
-        self._min_side = max(each.decoded_side for each in self._preprocessings)
+        self._min_side = max(min_side, *(each.decoded_side for each in self._preprocessings))
         self._last_batch = torch.cuda.Event() if device.type == "cuda" else None
         self._lock = threading.Lock()
 

@@ -18,9 +18,7 @@ class Batch:
     crops: Tensor
     """uint8 [batch, channels, height, width], at least two images"""
     opinion: Tensor
-    """[batch, classes]: what `consensus` makes of the frozen model's outputs.
-    Only a benchmark's learner trains on it.
-    """
+    """[batch, classes]: what `consensus` makes of the images, with no learner."""
     generator: torch.Generator
     learning_rate: float
 
@@ -30,6 +28,8 @@ class Learner(ABC):
 
     learning_rate = 0.0
     """Unless the stream's settings give another."""
+    views = 1
+    """Of each image, how many a step holds gradients for at once."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer

@@ -1,5 +1,6 @@
 """One stream's learner at work: gathers images into steps, under the guard."""
 
+import logging
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from acclimate.learners import Batch, Learner
 from acclimate.learners.guard import Comparison, Record, find_harm
 from acclimate.options import StreamSettings
 
+logger = logging.getLogger(__name__)
 type CreateLearner = Callable[[str], Learner]
 # A step can take gigabytes, so the whole process takes one at a time.
 _stepping = threading.Lock()
@@ -55,6 +57,7 @@ class OnlineLearning:
         self._create = create
         self._gathered: list[Sample] = []
         self._outcomes: list[str | None] = []
+        self._most_images = self.learner.trainer.count_fitting_images(self.learner.views)
         held = self.learner.trainer.network.state_dict() | self.learner.tensors()
         self._model_bytes = sum(tensor.nbytes for tensor in held.values())
 
@@ -62,6 +65,10 @@ class OnlineLearning:
     def in_use(self) -> bool:
         """Whether answers come from the learner's weights."""
         return self.record.shows_gain if self.settings.guard else self.steps > 0
+
+    @property
+    def step_images(self) -> int:
+        return min(self.settings.step_images, self._most_images)
 
     @property
     def gathered(self) -> int:
@@ -80,6 +87,8 @@ class OnlineLearning:
 
     def load_state_dict(self, notes: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self.steps, self.last_step_harmed = notes["steps"], notes["last_step_harmed"]
+        # Format 1 has no count of a learner's images.
+        tensors = {"images": torch.tensor(self.steps * self.step_images)} | tensors
         for name, tensor in self.learner.tensors().items():
             tensor.copy_(tensors[name])
 
@@ -99,7 +108,7 @@ class OnlineLearning:
             if image.is_fresh:
                 self._gathered.append(image)
                 waiting.append(at)
-            if len(self._gathered) >= self.settings.step_images:
+            if len(self._gathered) >= self.step_images:
                 with _stepping:
                     outputs.update(zip(reversed(waiting), reversed(self._step()), strict=False))
                 waiting = []
@@ -119,6 +128,10 @@ class OnlineLearning:
 
     def _step(self) -> list[tuple[Tensor, Tensor]]:
         images, self._gathered = self._gathered, []
+        if not self.steps and self.step_images < self.settings.step_images:
+            logger.warning(
+                "Only %d images fit into step_memory, so steps have that many.", len(images)
+            )
         batch = Batch(
             crops := torch.stack([image.crop for image in images]),
             torch.stack([image.opinion for image in images]).to(crops.device),

@@ -13,6 +13,9 @@ from acclimate.learners.losses import entropy
 from acclimate.learners.pseudo_source import POSITIVES, PseudoSource
 from acclimate.learners.trainer import Trainer
 
+_STATISTICS_IMAGES = 128
+# A relative step does not shrink with the gradient, so the rate falls instead.
+_IMAGES_TO_SLOW, _SLOWEST = 256, 0.25
 _augment = Augmentation()
 # It follows from the frozen head alone, so a model's streams share one.
 _pseudo_sources = WeakKeyDictionary[nn.Module, PseudoSource]()
@@ -32,31 +35,46 @@ def dispersion(plain: Tensor) -> Tensor:
 
 
 class Pstarc(Learner):
-    learning_rate = 5e-4
+    """The losses are the paper's. docs/learners.md says why the step is not."""
+
+    learning_rate, views = 1e-3, 2
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer)
         head = {parameter for layer in trainer.network.heads() for parameter in layer.parameters()}
         backbone = [each for each in trainer.network.parameters() if each not in head]
         trainer.create_optimiser(backbone)
+        trainer.freeze_first_layers()
+        self._images = torch.zeros((), dtype=torch.long)
 
     def step(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        trainer, seen, count = self.trainer, int(self._images), len(batch.crops)
+        rate = batch.learning_rate * max(_SLOWEST, (1 + seen / _IMAGES_TO_SLOW) ** -0.5)
         with torch.enable_grad():
-            logits, features = self.trainer.run(batch.crops, training=True)
-            strong, _ = self.trainer.run(_augment(batch.crops, batch.generator), training=True)
-            self.trainer.descend(
-                self.measure_loss(logits, strong, features.detach(), batch), batch.learning_rate
+            trainer.set_statistics_momentum(
+                count / max(count, min(seen + count, _STATISTICS_IMAGES))
             )
+            logits, features = trainer.run(batch.crops, training=True)
+            # Or the answers would be normalised as if half of the images were distorted.
+            trainer.set_statistics_momentum(0)
+            strong, _ = trainer.run(_augment(batch.crops, batch.generator), training=True)
+            loss = self.measure_loss(logits, strong, features.detach(), batch)
+            trainer.descend(loss, rate, relative=True)
+        self._images += count
         return self.infer(batch.crops)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return super().tensors() | {"images": self._images}
 
     def measure_loss(
         self, logits: Tensor, strong: Tensor, features: Tensor, batch: Batch
     ) -> Tensor:
         plain = logits.softmax(1)
         positives = self.find_positives(plain.detach(), features, batch)
-        return (
-            consistency(plain, strong.softmax(1)) + attraction(plain, positives) + dispersion(plain)
-        )
+        # The paper's two weights, 1 for 126 classes and 0.1 for 12, are about classes per image.
+        weight = min(1, plain.shape[1] / len(plain))
+        pulls = consistency(plain, strong.softmax(1)) + attraction(plain, positives)
+        return pulls + weight * dispersion(plain)
 
     @torch.no_grad()
     def find_positives(self, plain: Tensor, features: Tensor, batch: Batch) -> Tensor:

@@ -19,6 +19,8 @@ _augment = Augmentation(smallest_area=0.8, jitter=0.3, hue=0.06, grey_share=0, b
 
 
 class Roid(Tent):
+    views = 2
+
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer)
         classes = len(trainer.source.labels)

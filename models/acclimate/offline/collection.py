@@ -1,7 +1,7 @@
 """The images to adapt on: their paths and generic features. Pixels stay on disk."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from acclimate.bank import OF_NO_CLASS, UNLABELLED
 from acclimate.engines.encoder import join_features
 from acclimate.engines.runner import PreparedImage, Runner
 from acclimate.errors import ImageError
@@ -25,6 +26,8 @@ _FILES_A_PART = 256
 class Collection:
     paths: Sequence[Path]
     generic_features: Tensor
+    labels: Tensor
+    """[images]: the class that a user has given, or UNLABELLED."""
     decoding: Decoding = field(default_factory=Decoding)
 
     def __len__(self) -> int:
@@ -36,9 +39,13 @@ class Collection:
         paths: Sequence[Path],
         extractors: Runner,
         workspace: Workspace,
+        labels: Mapping[str, int],
         progress: Callable[[int], object],
     ) -> tuple[Self, list[str]]:
-        """Also returns each file that cannot be read, with why. A repeated image counts once."""
+        """Also returns each file that cannot be read, with why. A repeated image counts once.
+
+        `labels` are by image id. An image that is labelled as of no class is left out.
+        """
         found: dict[str, tuple[Path, Tensor]] = {}
         unreadable = []
         for start in range(0, len(paths), _FILES_A_PART):
@@ -53,9 +60,10 @@ class Collection:
                     unreadable.append(reason)
             progress(len(part))
         # In the order of their content, so that no name of a file or folder has a say.
-        ordered = [found[id_] for id_ in sorted(found)]
-        features = torch.stack([row for _, row in ordered]) if ordered else torch.empty(0)
-        return cls([path for path, _ in ordered], features, extractors.decoding), unreadable
+        ids = [id_ for id_ in sorted(found) if labels.get(id_) != OF_NO_CLASS]
+        features = torch.stack([found[id_][1] for id_ in ids]) if ids else torch.empty(0)
+        given = torch.tensor([labels.get(id_, UNLABELLED) for id_ in ids], dtype=torch.long)
+        return cls([found[id_][0] for id_ in ids], features, given, extractors.decoding), unreadable
 
     def read(self, batches: Iterable[Tensor], preprocessing: Preprocessing) -> Iterator[Tensor]:
         """Each batch of positions to uint8 crops. The next batch is read while one is used."""

@@ -12,6 +12,7 @@ from acclimate.bank import Bank
 from acclimate.bank.reference import Reference
 from acclimate.bank.search import search_torch
 from acclimate.engines.encoder import Encoded
+from acclimate.engines.renormaliser import can_renormalise
 from acclimate.errors import ModelError
 from acclimate.learners.trainer import Trainer
 from acclimate.methods import find_method
@@ -27,14 +28,32 @@ _LAST_REFRESH = 2048
 _CHECKPOINT = "checkpoint"
 
 
-def vote(images: Encoded, method: str, reference: Reference | None = None) -> Tensor:
-    """[images, classes]: what a method says of each, with all of them in its bank."""
+def vote(
+    images: Encoded,
+    method: str,
+    reference: Reference | None = None,
+    labels: Tensor | None = None,
+    renormalised: Tensor | None = None,
+) -> Tensor:
+    """[images, classes]: what a server's method would say of each, with all of them in its bank.
+
+    `labels` are as in a `Collection`, and `renormalised` are the logits of that predictor.
+    """
     # Twice the rows, so that every one counts as recent.
     bank = Bank(2 * len(images), reference)
     parts = torch.arange(len(images)).split(min(_ROWS_A_VOTE, bank.largest_batch))
-    rows = [bank.add(images.select(part.tolist())) for part in parts]
+    batches = [bank.add(images.select(part.tolist())) for part in parts]
+    rows = torch.cat(batches)
+    if renormalised is not None:
+        bank.note_renormalised(rows, renormalised)
+    if labels is not None:
+        # As first answers, so that the method can tell corrections from confirmations.
+        bank.note_adapted(rows, *reversed(images.logits.softmax(1).max(1)))
+        bank.set_labels(
+            {id_: at for id_, at in zip(images.ids, labels.tolist(), strict=True) if at >= 0}
+        )
     voter = find_method(method)(bank, search_torch)
-    return torch.cat([voter.predict(part) for part in rows])
+    return torch.cat([voter.predict(part) for part in batches])
 
 
 class Training:
@@ -82,7 +101,11 @@ class Training:
     def _train_round(self, number: int, progress: Callable[[int], object]) -> None:
         images, device = self._choose_images(number), self._trainer.device
         outputs = self._refresh(images, adapted=number > 0)
-        votes = vote(outputs, self._schedule.method, self._reference)
+        renormalised = None
+        if not number and can_renormalise(self._trainer.source):
+            renormalised = self._refresh(images, adapted=True).logits
+        labels = self._collection.labels[images]
+        votes = vote(outputs, self._schedule.method, self._reference, labels, renormalised)
         generator = torch.Generator().manual_seed(hash((self._schedule.seed, number, 1)))
         batches = self._split(torch.arange(len(images)))
         crops = self._collection.read(

@@ -9,7 +9,7 @@ from acclimate.learners.guard import ROLLBACK_REASONS
 from acclimate.streams.factory import StreamFactory
 from acclimate.streams.journal import FORMAT, Journal
 from acclimate.streams.manager import Outcome, StreamManager
-from acclimate.streams.migration import carry_over
+from acclimate.streams.migration import carry_over, read_labels
 from acclimate.streams.pool import StreamPool
 from acclimate.streams.shortcut import Router
 from acclimate.streams.stream import Stream
@@ -32,5 +32,6 @@ __all__ = [
     "check_prepared",
     "count_pixels",
     "find_reference",
+    "read_labels",
     "start_light_workers",
 ]

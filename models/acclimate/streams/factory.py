@@ -84,7 +84,9 @@ class StreamFactory:
     def create_learner(self, name: str) -> Learner:
         bf16 = trains_in_bf16(self.device, self.options.precision)
         with plain_modes(self.device):
-            return find_learner(name)(Trainer(self.source, self.device, bf16=bf16))
+            return find_learner(name)(
+                Trainer(self.source, self.device, bf16=bf16, step_memory=self.options.step_memory)
+            )
 
     def _create_renormaliser(self) -> Renormaliser | None:
         if not (self.options.renormalise and can_renormalise(self.source)):

@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from acclimate.bank import OF_NO_CLASS, State
+from acclimate.bank import State, read_label
 from acclimate.bank.suggestions import suggest_rows
 from acclimate.classifiers.export import export_model
 from acclimate.engines.devices import plain_modes
@@ -128,7 +128,10 @@ class StreamManager:
         return stream.shortcut.router if (stream := self.pool.streams.get(key)) else None
 
     def feedback(self, key: StreamKey, labels: Mapping[str, str | int | None]) -> StreamInfo:
-        classes = {id_: self._read_label(label) for id_, label in labels.items()}
+        names = self.encoder.source.labels
+        classes = {
+            id_: None if each is None else read_label(each, names) for id_, each in labels.items()
+        }
         with self._open(self.pool.change(key)) as stream:
             stream.set_labels(classes)
         return self.resolve(key.owner, stream.describe())
@@ -321,12 +324,6 @@ class StreamManager:
                 return stream.copy_state()
         except UnknownStreamError:
             raise SettingError(f"copy_of names {original[:200]!r}, which is no stream.") from None
-
-    def _read_label(self, label: str | int | None) -> int | None:
-        labels = self.encoder.source.labels
-        if label is None:
-            return None
-        return OF_NO_CLASS if labels.is_unknown(label) else labels.index(label)
 
     def _try_image(self, image: Image.Image) -> None:
         batch = self.encode(image, self.encoder.stand_in(1), exact=self.read_shadow(""))

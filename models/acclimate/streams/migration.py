@@ -4,6 +4,7 @@ No pixels are stored, so the new model has no outputs for the old images. They s
 hold their labels, and are no evidence otherwise.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from acclimate.bank import OF_NO_CLASS, Bank, State
 from acclimate.bank.answer_log import AnswerLog
 from acclimate.classifiers.labels import Labels
 from acclimate.errors import LabelError
-from acclimate.options import NO_LEARNER
+from acclimate.options import NO_LEARNER, UNKNOWN
 from acclimate.streams.class_settings import ClassSettings
 from acclimate.streams.factory import StreamFactory
 from acclimate.streams.journal import decode_parts
@@ -31,11 +32,8 @@ def carry_over(
 ) -> Stream:
     """`former_names` are the old model's classes, and `renames` gives some of them new names."""
     state, source = decode_parts(parts, factory.bank_device), factory.source
-    head, tensors = state["head"]
-    former = {**former_names, **{int(at): n for at, n in head.get("label_names", {}).items()}}
-    labelling = Labelling(bank := Bank(1), AnswerLog(1))
-    bank.load_state_dict(head, {n: each for n, each in tensors.items() if n != "advantages"})
-    labelling.log.load_state_dict(state)
+    head, labelling = state["head"][0], _open_labelling(state)
+    former, bank = _name_classes(head, former_names), labelling.bank
     known = ClassSettings.load(len(former), head.get("class_settings", {}))
     used = {label for _, _, label in labelling.list_labels() if label >= 0} | known.list_named()
     moves = {at: _match(former.get(at), source.labels, renames) for at in sorted(used)}
@@ -56,6 +54,32 @@ def carry_over(
     if Snapshot.is_in(state):
         stream.configure({"frozen": True})
     return stream
+
+
+def read_labels(
+    parts: Mapping[str, bytes], former_names: Mapping[int, str]
+) -> dict[str, str | int]:
+    """A stored stream's labels by image id, each as its class's name where that is known."""
+    state = decode_parts(parts, torch.device("cpu"))
+    names = _name_classes(state["head"][0], former_names) | {OF_NO_CLASS: UNKNOWN}
+    counts = Counter(names.values())
+    return {
+        id_: names[at] if counts[names.get(at, "")] == 1 else at
+        for id_, _, at in _open_labelling(state).list_labels()
+    }
+
+
+def _name_classes(head: Mapping[str, Any], former_names: Mapping[int, str]) -> dict[int, str]:
+    return {**former_names, **{int(at): name for at, name in head.get("label_names", {}).items()}}
+
+
+def _open_labelling(state: Mapping[str, State]) -> Labelling:
+    (head, tensors), labelling = state["head"], Labelling(Bank(1), AnswerLog(1))
+    labelling.bank.load_state_dict(
+        head, {n: each for n, each in tensors.items() if n != "advantages"}
+    )
+    labelling.log.load_state_dict(state)
+    return labelling
 
 
 def _match(name: str | None, labels: Labels, renames: Mapping[str, str]) -> int:

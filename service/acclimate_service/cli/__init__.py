@@ -252,23 +252,36 @@ def download(folder: Path) -> None:
 
 @acclimate.command()
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--out", required=True, type=click.Path(path_type=Path), help="A new timm folder.")
+@click.option("--out", required=True, type=click.Path(path_type=Path), help="A new folder.")
+@click.option("--onnx", is_flag=True, help="Also write the new model as ONNX.")
+@click.option(
+    "--labels-from", "store", metavar="DIR|redis://...", help="A store whose labels to use."
+)
+@click.option("--stream", default=options.STREAM, help="The stream in that store.")
 @_options(ModelOptions)
 @_options(Schedule, from_environment=False)
-def adapt(folder: Path, out: Path, **given: Any) -> None:
-    """Retrain a model on a folder of unlabelled images, and write it as a timm folder.
+def adapt(
+    folder: Path, out: Path, onnx: bool, store: str | None, stream: str, **given: Any
+) -> None:
+    """Retrain a model on a folder of unlabelled images.
 
     After an interruption, the same command carries on.
     """
     from acclimate import retrain
+    from acclimate_service.storage.copying import open_existing, read_stored_labels
 
-    report = partial(click.echo, err=True)
-    count = retrain(folder, out, ModelOptions.pick(given), Schedule.pick(given), report)
-    click.echo(
-        f"Adapted on {count} images. Compare it on labelled ones, then serve it:\n\n"
-        f"  acclimate replay LABELLED --model {shlex.quote(str(out))} --method source\n"
-        f"  acclimate serve --model {shlex.quote(str(out))}"
-    )
+    labels, report = None, partial(click.echo, err=True)
+    if store:
+        with closing(open_existing(store)) as opened:
+            labels = read_stored_labels(opened, stream)
+    settings = ModelOptions.pick(given), Schedule.pick(given)
+    count = retrain(folder, out, *settings, report, labels=labels, onnx=onnx)
+    click.echo(f"Adapted on {count} images. Compare it on labelled ones, then serve it.")
+    if (out / "config.json").exists():
+        click.echo(
+            f"\n  acclimate replay LABELLED --model {shlex.quote(str(out))} --method source\n"
+            f"  acclimate serve --model {shlex.quote(str(out))}"
+        )
 
 
 @acclimate.command()

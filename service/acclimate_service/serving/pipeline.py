@@ -112,8 +112,9 @@ class Pipeline:
         stream, settings = self.manager.pool.streams.get(key), self.manager.pool.peek_settings(key)
         if settings.learner == NO_LEARNER:
             return "quick" if stream else "slow"
-        gathered = stream.learning.gathered if stream and stream.learning else 0
-        return "step" if gathered + images >= settings.step_images else "slow"
+        learning = stream and stream.learning
+        room = learning.step_images - learning.gathered if learning else settings.step_images
+        return "step" if images >= room else "slow"
 
     def _answer(self, key: StreamKey, batch: Encoded, **options: Any) -> Outcome:
         with self.metrics.stage_seconds.labels("label").time():

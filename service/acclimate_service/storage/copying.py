@@ -11,7 +11,7 @@ from pathlib import Path
 
 from acclimate import LabelError, Labels, SettingError, StateError
 from acclimate.errors import abridge, first_line
-from acclimate.streams import FORMAT, Journal, StreamFactory, carry_over
+from acclimate.streams import FORMAT, Journal, StreamFactory, carry_over, read_labels
 from acclimate.types import StreamKey
 from acclimate_service.storage import Store, Write
 from acclimate_service.storage.opening import find_default_folder, open_store, write_identity
@@ -70,6 +70,22 @@ def copy_store(old: Store, new: Store, migration: Migration | None = None) -> It
     finally:
         with contextlib.suppress(StateError):
             new.renew(holder, 0)
+
+
+def read_stored_labels(store: Store, stream: str) -> dict[str, str | int]:
+    """By image id. `stream` is its name, or its API key's name, a colon and its name."""
+    found = [
+        key for key, _ in _list_streams(store) if stream in (key.name, f"{key.owner}:{key.name}")
+    ]
+    if len(found) != 1:
+        names = [repr(f"{key.owner}:{key.name}") for key in found]
+        problem = f"several, so give one of {abridge(names)}" if found else "none"
+        raise SettingError(f"Of streams named {stream!r}, {store} has {problem}.")
+    former = dict(enumerate(json.loads(store.read_claims()[1] or "[]")))
+    try:
+        return read_labels(store.read(found[0])[1], former)
+    except (LookupError, ValueError, TypeError) as error:
+        raise StateError(f"The stream {stream!r} is damaged ({first_line(error)}).") from error
 
 
 def describe_labels_left_behind(store: Store, factory: StreamFactory) -> str:
