@@ -1,6 +1,6 @@
-"""Measures the learners, and prints the tables of docs/learners.md."""
+"""Measures the learners, and prints the table of docs/learners.md."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean
 
@@ -8,7 +8,8 @@ import click
 
 from benchmarks import specialist_streams as specialist
 from benchmarks.features import FeatureCache, assets_option, cache_option
-from benchmarks.learner_runs import METHODS, LearnerRun, Outcome
+from benchmarks.learner_runs import LearnerRun
+from benchmarks.scoring import Setup, play
 from benchmarks.streams import Case, main_cases, stress_cases
 from benchmarks.tables import format_table
 
@@ -20,52 +21,43 @@ def _group(name: str) -> list[Case]:
 GROUPS = {
     "nine specialist": list(specialist.shuffled_cases())[: len(specialist.NINE)],
     "biased, mild shift": list(specialist.mild_cases()),
-    "ConvNeXt": list(specialist.shuffled_cases("convnext"))[2:5],
+    "ConvNeXt": [list(specialist.shuffled_cases("convnext"))[at] for at in (1, 2, 3, 6)],
     "pacs-iid": _group("pacs-iid"),
     "skewed specialist": list(specialist.skewed_cases(sets=specialist.NINE))[1::9],
 }
 
 
-def _measure_gain(outcomes: Sequence[Outcome], method: str) -> str:
-    gains = (each.learned[method].class_mean - each.without[method].class_mean for each in outcomes)
-    return f"{mean(gains):+.1f}"
-
-
-def _find_worst(outcomes: Sequence[Outcome], method: str) -> str:
-    """Of any stream, in plain or class-mean accuracy."""
-    changes = (
-        getattr(each.learned[method], measure) - getattr(each.without[method], measure)
-        for each in outcomes
+def _describe_group(features: FeatureCache, group: str) -> list[str]:
+    cases = GROUPS[group]
+    tent, unguarded, guarded = (
+        [LearnerRun(case, *settings).outcome(features) for case in cases]
+        for settings in (("tent", False, 64), ("pstarc", False), ("pstarc", True))
+    )
+    columns = [
+        [each.without for each in guarded],
+        *([each.learned for each in outcomes] for outcomes in (tent, unguarded, guarded)),
+        [play(features, case, Setup("consensus"), seed=0) for case in cases],
+    ]
+    worst = min(
+        getattr(each.learned, measure) - getattr(each.without, measure)
+        for each in guarded
         for measure in ("plain", "class_mean")
     )
-    return f"{min(changes):+.1f}"
-
-
-def _list_rows(
-    features: FeatureCache, learner: str, groups: Sequence[str], *, guard: bool
-) -> Iterator[list[str]]:
-    for group in groups:
-        outcomes = [LearnerRun(case, learner, guard).outcome(features) for case in GROUPS[group]]
-        yield [
-            f"{group} ({len(outcomes)})",
-            *(judge(outcomes, m) for judge in (_measure_gain, _find_worst) for m in METHODS),
-            f"{sum(o.rollbacks for o in outcomes)} of {sum(o.steps for o in outcomes)}",
-            f"{mean(o.share_in_use for o in outcomes):.0%}",
-        ]
+    means = (f"{mean(each.class_mean for each in column):.1f}" for column in columns)
+    undone = f"{sum(o.rollbacks for o in guarded)} of {sum(o.steps for o in guarded)}"
+    return [f"{group} ({len(cases)})", *means, f"{worst:+.1f}", undone]
 
 
 @click.command()
 @assets_option
 @cache_option
-@click.option("--learner", default="pstarc")
-@click.option("--guard/--no-guard", default=True)
 @click.option(
     "--group", "groups", multiple=True, type=click.Choice(list(GROUPS)), default=list(GROUPS)
 )
-def main(assets: Path, cache: Path, learner: str, guard: bool, groups: Sequence[str]) -> None:
-    header = ["streams", "gain alone", "with `consensus`", "worst alone", "with `consensus`"]
-    rows = _list_rows(FeatureCache(assets, cache), learner, groups, guard=guard)
-    click.echo(format_table([*header, "steps undone", "in use"], rows))
+def main(assets: Path, cache: Path, groups: Sequence[str]) -> None:
+    header = ["streams", "your model", "Tent", "pSTarC, unguarded", "**pSTarC**", "`consensus`"]
+    rows = (_describe_group(FeatureCache(assets, cache), group) for group in groups)
+    click.echo(format_table([*header, "worst", "steps undone"], rows))
 
 
 if __name__ == "__main__":

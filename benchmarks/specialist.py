@@ -46,7 +46,7 @@ def _list_streams(results: Results, cases: Sequence[Case]) -> str:
         outcomes = (
             LearnerRun(case, learner, step_images=64).outcome(results.cache) for case in cases
         )
-        columns[name] = [each.learned["source"].class_mean for each in outcomes]
+        columns[name] = [each.learned.class_mean for each in outcomes]
     table = np.array(list(columns.values())).T
     names = [*(case.name.split()[-1] for case in cases), "mean"]
     rows = zip(names, [*table, table.mean(0)], strict=True)

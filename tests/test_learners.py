@@ -32,9 +32,9 @@ def random_probabilities(*shape, seed=0):
     return (2 * torch.randn(shape, generator=torch.Generator().manual_seed(seed))).softmax(-1)
 
 
-def batch(rate=0.1):
+def batch(rate=0.1, opinion=None):
     crops = torch.stack(with_crops(encoded(16)).crops)
-    return Batch(crops, random_probabilities(16, 5), torch.Generator().manual_seed(0), rate)
+    return Batch(crops, torch.Generator().manual_seed(0), rate, opinion)
 
 
 def test_the_three_losses_are_their_equations():
@@ -83,7 +83,7 @@ def test_positives_are_ranks_two_to_six_of_the_own_class():
 
 def test_a_doubtful_sample_is_its_own_positive():
     p = torch.tensor([[0.96, 0.01, 0.01, 0.01, 0.01], [0.3, 0.2, 0.2, 0.2, 0.1]])
-    sure, doubtful = create_toy_learner("pstarc").find_positives(p, torch.ones(2, 24), batch())
+    sure, doubtful = create_toy_learner("pstarc").find_positives(p, torch.ones(2, 24))
     assert doubtful.equal(5 * p[1])
     assert (sure.argmax(), float(sure.sum())) == (0, pytest.approx(5, abs=0.01))
     assert not sure.allclose(5 * p[0])
@@ -107,6 +107,16 @@ def test_a_step_of_pstarc_moves_weights_of_any_size_by_the_same_share(scale):
     learner.step(batch(rate=0.01))
     moved = learner.trainer.network.model[1].weight - before
     assert moved.norm() / before.norm() == pytest.approx(1.9 * 0.01, rel=1e-3)
+
+
+@torch.no_grad()
+def test_pstarc_learns_the_guards_opinion():
+    wanted, right = torch.arange(16) % 5, []
+    for opinion in (None, torch.eye(5)[wanted]):
+        learner = create_toy_learner("pstarc")
+        logits = [learner.step(batch(0.02, opinion))[0] for _ in range(30)][-1]
+        right.append((logits.argmax(1) == wanted).sum())
+    assert right[1] >= right[0] + 4
 
 
 @torch.no_grad()

@@ -92,6 +92,19 @@ def test_a_learner_that_turns_bad_between_steps_stops_answering():
     assert (stream.describe().steps, stream.describe().learner_in_use) == (4, False)
 
 
+def test_a_learner_that_beats_the_model_but_not_the_streams_method_does_not_answer():
+    def half_right(logits):
+        return logits.where(torch.arange(len(logits))[:, None] % 2 == 0, frozen.pop(0))
+
+    images, in_use = telling(256, seed=0), {}
+    for method in ("source", "consensus"):
+        frozen, stream = list(images.logits.split(64)), scripted_stream([half_right])
+        stream.configure({"method": method})
+        answers, in_use[method] = answer(stream, images, 64), stream.describe().learner_in_use
+    assert in_use == {"source": True, "consensus": False}
+    assert answers.equal(answer(new_stream(shortcut=None), images, 64))
+
+
 def test_without_the_guard_harm_stays_but_nan_is_never_stored():
     stream = scripted_stream(say := [HARMS["disagreement"]], guard=False)
     assert answer(stream, telling(64, seed=0)).argmax(1).equal((torch.arange(64) + 1) % 5)

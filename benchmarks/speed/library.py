@@ -82,7 +82,7 @@ def time_steps(adapter: Adapter, files: Sequence[bytes], images: int) -> tuple[f
     pictures = [Image.open(io.BytesIO(file)).convert("RGB") for file in files[:images]]
     crops = torch.stack(list(map(source.preprocessing.crop, pictures)))
     learner = adapter.manager.factory.create_learner("pstarc")
-    batch = Batch(crops.to(device), torch.empty(0), torch.Generator(), learner.learning_rate)
+    batch = Batch(crops.to(device), torch.Generator(), learner.learning_rate)
     ours = time_call(partial(learner.step, batch), 2)
 
     network = copy.deepcopy(source.network).to(device)
@@ -105,7 +105,7 @@ def time_steps(adapter: Adapter, files: Sequence[bytes], images: int) -> tuple[f
         strong = to_input(torch.stack(list(map(strong_view, pictures)))).to(device)
         with torch.enable_grad():
             logits, features = network.train()(plain)
-            learner.measure_loss(logits, network(strong)[0], features.detach(), batch).backward()
+            learner.measure_loss(logits, network(strong)[0], features.detach()).backward()
         optimiser.step()
         optimiser.zero_grad()
         network.eval()(plain)

@@ -17,10 +17,10 @@ class Batch:
 
     crops: Tensor
     """uint8 [batch, channels, height, width], at least two images"""
-    opinion: Tensor
-    """[batch, classes]: what `consensus` makes of the images, with no learner."""
     generator: torch.Generator
     learning_rate: float
+    opinion: Tensor | None = None
+    """[batch, classes]: the guard's second opinion, if the guard is on."""
 
 
 class Learner(ABC):

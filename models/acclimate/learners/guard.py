@@ -1,7 +1,7 @@
 """Judges a learner with no labels, by the second opinion of `consensus` on the frozen model.
 
-An image's *advantage* is how much likelier that opinion finds the learner's class than the frozen
-model's. Where the opinion has nothing to add to the frozen model, no advantage is positive.
+An image's *advantage* is how much likelier that opinion finds the learner's class than a rival's.
+A step is compared with the frozen model, and the record with the stream's answers.
 """
 
 from dataclasses import dataclass
@@ -24,12 +24,12 @@ class Comparison:
     """Three views of the same images, each [batch, classes]."""
 
     learned: Tensor
-    frozen: Tensor
+    rival: Tensor
     opinion: Tensor
 
     @property
     def advantages(self) -> Tensor:
-        classes = torch.stack([self.learned.argmax(1), self.frozen.argmax(1)], dim=1)
+        classes = torch.stack([self.learned.argmax(1), self.rival.argmax(1)], dim=1)
         chances = self.opinion.gather(1, classes)
         return chances[:, 0] - chances[:, 1]
 
@@ -38,9 +38,7 @@ def find_harm(step: Comparison, weights: list[Tensor]) -> str | None:
     """Why a step must be undone, as one of ROLLBACK_REASONS."""
     if not torch.stack([each.sum().isfinite() for each in (step.learned, *weights)]).all():
         return "non_finite"
-    if _variety(step.learned) < _COLLAPSED_VARIETY * min(
-        map(_variety, (step.frozen, step.opinion))
-    ):
+    if _variety(step.learned) < _COLLAPSED_VARIETY * min(map(_variety, (step.rival, step.opinion))):
         return "collapse"
     if _is_clearly_over(-step.advantages, 0.1, standard_errors=2):
         return "disagreement"

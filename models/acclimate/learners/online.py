@@ -29,19 +29,23 @@ class Sample:
     crop: Tensor
     logits: Tensor
     features: Tensor
+    answer: Tensor
+    """The stream's method's probabilities."""
     opinion: Tensor
     is_fresh: bool
     """Repeats and near-duplicates are answered, but teach nothing."""
 
 
-def list_samples(batch: Encoded, rows: Tensor, opinions: Tensor, fresh: Tensor) -> list[Sample]:
+def list_samples(
+    batch: Encoded, rows: Tensor, fresh: Tensor, answers: Tensor, opinions: Tensor
+) -> list[Sample]:
     """`rows` are the batch's in the bank, and `fresh` those of them that are new evidence."""
     samples, unseen = [], set(fresh.tolist())
     for at, row in enumerate(rows.tolist()):
-        parts = batch.crops[at], batch.logits[at], batch.source_features[at], opinions[at]
+        parts = batch.crops, batch.logits, batch.source_features, answers, opinions
         # Copies, or one gathered image would keep its whole batch in memory.
-        crop, logits, features, opinion = (each.clone() for each in parts)
-        samples.append(Sample(crop, logits, features, opinion, row in unseen))
+        crop, logits, features, answer, opinion = (each[at].clone() for each in parts)
+        samples.append(Sample(crop, logits, features, answer, opinion, row in unseen))
         unseen.discard(row)
     return samples
 
@@ -119,7 +123,8 @@ class OnlineLearning:
         pairs = [outputs.get(at, (each.logits, each.features)) for at, each in enumerate(images)]
         logits, features = (torch.stack(column) for column in zip(*pairs, strict=True))
         if fresh := [at for at, image in enumerate(images) if image.is_fresh]:
-            self.record.add(_compare(logits[fresh], [images[at] for at in fresh]))
+            images = [images[at] for at in fresh]
+            self.record.add(_compare(logits[fresh], images, [each.answer for each in images]))
         return logits, features
 
     def infer(self, crops: Tensor, device: torch.device) -> list[Tensor]:
@@ -127,22 +132,23 @@ class OnlineLearning:
         return [each.to(device) for each in self.learner.infer(crops)]
 
     def _step(self) -> list[tuple[Tensor, Tensor]]:
-        images, self._gathered = self._gathered, []
+        images, self._gathered, is_guarded = self._gathered, [], self.settings.guard
         if not self.steps and self.step_images < self.settings.step_images:
             logger.warning(
                 "Only %d images fit into step_memory, so steps have that many.", len(images)
             )
         batch = Batch(
-            crops := torch.stack([image.crop for image in images]),
-            torch.stack([image.opinion for image in images]).to(crops.device),
+            torch.stack([image.crop for image in images]),
             torch.Generator().manual_seed(self.steps),
             self.settings.learning_rate or self.learner.learning_rate,
+            torch.stack([each.opinion for each in images]) if is_guarded else None,
         )
         tensors = list(self.learner.tensors().values())
-        before = [tensor.clone() for tensor in tensors if self.settings.guard]
+        before = [tensor.clone() for tensor in tensors if is_guarded]
         try:
             logits, features = (t.to(images[0].logits.device) for t in self.learner.step(batch))
-            harm = find_harm(_compare(logits, images), tensors) if self.settings.guard else None
+            step = _compare(logits, images, [image.logits for image in images])
+            harm = find_harm(step, tensors) if is_guarded else None
         except torch.OutOfMemoryError:
             # BatchNorm ties a step's images together, so it cannot be split.
             harm = "out_of_memory"
@@ -167,6 +173,5 @@ class OnlineLearning:
             tensor.copy_(value)
 
 
-def _compare(logits: Tensor, images: Sequence[Sample]) -> Comparison:
-    frozen = torch.stack([image.logits for image in images])
-    return Comparison(logits, frozen, torch.stack([image.opinion for image in images]))
+def _compare(logits: Tensor, images: Sequence[Sample], rival: list[Tensor]) -> Comparison:
+    return Comparison(logits, torch.stack(rival), torch.stack([each.opinion for each in images]))

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from acclimate.imaging.augment import Augmentation
 from acclimate.learners import Batch, Learner
@@ -58,7 +59,10 @@ class Pstarc(Learner):
             # Or the answers would be normalised as if half of the images were distorted.
             trainer.set_statistics_momentum(0)
             strong, _ = trainer.run(_augment(batch.crops, batch.generator), training=True)
-            loss = self.measure_loss(logits, strong, features.detach(), batch)
+            loss = self.measure_loss(logits, strong, features.detach())
+            if batch.opinion is not None:
+                # It weighs as much as the attraction.
+                loss += POSITIVES * cross_entropy(logits, batch.opinion.to(logits.device))
             trainer.descend(loss, rate, relative=True)
         self._images += count
         return self.infer(batch.crops)
@@ -66,18 +70,16 @@ class Pstarc(Learner):
     def tensors(self) -> dict[str, Tensor]:
         return super().tensors() | {"images": self._images}
 
-    def measure_loss(
-        self, logits: Tensor, strong: Tensor, features: Tensor, batch: Batch
-    ) -> Tensor:
+    def measure_loss(self, logits: Tensor, strong: Tensor, features: Tensor) -> Tensor:
         plain = logits.softmax(1)
-        positives = self.find_positives(plain.detach(), features, batch)
+        positives = self.find_positives(plain.detach(), features)
         # The paper's two weights, 1 for 126 classes and 0.1 for 12, are about classes per image.
         weight = min(1, plain.shape[1] / len(plain))
         pulls = consistency(plain, strong.softmax(1)) + attraction(plain, positives)
         return pulls + weight * dispersion(plain)
 
     @torch.no_grad()
-    def find_positives(self, plain: Tensor, features: Tensor, batch: Batch) -> Tensor:
+    def find_positives(self, plain: Tensor, features: Tensor) -> Tensor:
         """A confident sample takes its pseudo-source neighbours; any other, its own prediction."""
         source = self.trainer.source.network
         if source not in _pseudo_sources:

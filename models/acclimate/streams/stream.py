@@ -454,7 +454,7 @@ class Stream:
         second = self.find_method(SECOND_OPINION)
         opinions = answers if second is method else widen(second.predict(rows))
         fresh = rows[bank.is_fresh_since(clock)[rows]]
-        outputs = self.learning.observe(list_samples(batch, rows, opinions, fresh))
+        outputs = self.learning.observe(list_samples(batch, rows, fresh, answers, opinions))
         if not self.learning.in_use:
             return _Reading.of(bank, rows, method, answers)
         bank.note_learned(rows, *outputs)
