@@ -31,9 +31,10 @@ SMALL_LIMITS = {
     "max-queue": 256,
     "stream-memory": 512,
     "step-images": 8,
+    "step-memory": 1024,
 }
 # In MiB, for the default models.
-_PER_QUEUED_IMAGE, _PER_STEP_IMAGE, _PER_RUN, _STREAM = 1, 130, 500, 270
+_PER_QUEUED_IMAGE, _WEIGHTS, _PER_RUN, _STREAM = 1, 100, 500, 270
 
 
 def read_peak_mb(pid: int | str = "self", *, reset: bool = False) -> int:
@@ -52,7 +53,8 @@ def bound_mb(idle: int, largest_image: int, limits: Mapping[str, int]) -> int:
         + _PER_QUEUED_IMAGE * (limits["max-queue"] + 512)
         + 2 * limits["stream-memory"]
         + 14 * _STREAM
-        + _PER_STEP_IMAGE * limits["step-images"]
+        + limits["step-memory"]
+        + 3 * _WEIGHTS
     )
 
 

@@ -219,7 +219,7 @@ class Schedule(Checked):
     batch_size: int = setting(32, low=2)
     learning_rate: float | None = setting(
         None,
-        "By default, 0.05 for a model with BatchNorm, and 0.002 for any other.",
+        "By default, 0.02 for a model with BatchNorm, and 0.002 for any other.",
         kind=float,
         low=1e-12,
     )

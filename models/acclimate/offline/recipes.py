@@ -12,6 +12,8 @@ from acclimate.learners.losses import diversity_loss, entropy
 from acclimate.learners.trainer import Trainer
 
 _augment = Augmentation()
+# A small crop of a part or a cell may miss what makes its class.
+_augment_mildly = Augmentation(smallest_area=0.5)
 
 _TEMPERATURE = 0.07
 _KEY_MOMENTUM = 0.999
@@ -20,17 +22,22 @@ _EPOCHS_REMEMBERED = 5
 
 
 class Base:
-    """Cross-entropy of the strong view on the pseudolabels."""
+    """Cross-entropy of an augmented view on the pseudolabels, with logit adjustment (Menon et al.,
+    ICLR 2021), so that the model does not learn the folder's class mix.
+    """
 
     def __init__(self, trainer: Trainer, image_count: int) -> None:
         self.trainer = trainer
+
+    def start_round(self, votes: Tensor) -> None:
+        self._log_counts = (votes.argmax(1).bincount(minlength=votes.shape[1]) + 1).log()
 
     def measure_loss(
         self, images: Tensor, crops: Tensor, votes: Tensor, generator: torch.Generator
     ) -> Tensor:
         """`images` are positions in the collection, and `votes` their [batch, classes]."""
-        logits, _ = self.trainer.run(_augment(crops, generator), training=True)
-        return cross_entropy(logits, votes.argmax(1))
+        logits, _ = self.trainer.run(_augment_mildly(crops, generator), training=True)
+        return cross_entropy(logits + self._log_counts, votes.argmax(1))
 
     def tensors(self) -> dict[str, Tensor]:
         return self.trainer.tensors()

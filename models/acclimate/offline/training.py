@@ -72,8 +72,11 @@ class Training:
             trainer, len(collection)
         )
         # BatchNorm makes a layer blind to the scale of its weights, and so allows far larger steps.
-        self._learning_rate = schedule.learning_rate or (0.05 if trainer.batch_norms else 0.002)
+        self._learning_rate = schedule.learning_rate or (0.02 if trainer.batch_norms else 0.002)
         trainer.create_optimiser(list(trainer.network.parameters()), weight_decay=5e-4)
+        trainer.freeze_first_layers()
+        self._votes = torch.zeros(len(collection), len(trainer.source.labels.names))
+        """Each epoch halves the weight of the earlier ones."""
         self._rounds_an_epoch = math.ceil(len(collection) / _LARGEST_ROUND)
         self._rounds = schedule.epochs * self._rounds_an_epoch
 
@@ -83,14 +86,19 @@ class Training:
         done = 0
         if _CHECKPOINT in workspace:
             tensors, notes = workspace.load(_CHECKPOINT)
-            for name, tensor in self._recipe.tensors().items():
+            # The first release's checkpoints have no votes.
+            tensors = {"votes": self._votes} | tensors
+            for name, tensor in self._list_tensors().items():
                 tensor.copy_(tensors[name])
             done = int(notes["rounds"])
             progress(done * len(self._collection) // self._rounds_an_epoch)
         for number in range(done, self._rounds):
             self._train_round(number, progress)
-            workspace.save(_CHECKPOINT, self._recipe.tensors(), {"rounds": str(number + 1)})
+            workspace.save(_CHECKPOINT, self._list_tensors(), {"rounds": str(number + 1)})
         self._refresh(self._choose_images(0)[:_LAST_REFRESH], adapted=True)
+
+    def _list_tensors(self) -> dict[str, Tensor]:
+        return self._recipe.tensors() | {"votes": self._votes}
 
     def _choose_images(self, number: int) -> Tensor:
         epoch, part = divmod(number, self._rounds_an_epoch)
@@ -106,6 +114,8 @@ class Training:
             renormalised = self._refresh(images, adapted=True).logits
         labels = self._collection.labels[images]
         votes = vote(outputs, self._schedule.method, self._reference, labels, renormalised)
+        self._votes[images] = normalize(self._votes[images] + votes.cpu(), p=1)
+        self._recipe.start_round(votes := self._votes[images].to(device))
         generator = torch.Generator().manual_seed(hash((self._schedule.seed, number, 1)))
         batches = self._split(torch.arange(len(images)))
         crops = self._collection.read(

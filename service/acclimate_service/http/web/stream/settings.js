@@ -10,7 +10,7 @@ function describeLearner({ learner, steps, rollbacks, learner_in_use: isInUse })
   if (learner === "none") return "A learner trains a copy of your model on this stream. It is slow, and seldom needed.";
   const record = `${count(steps, "step")}, ${rollbacks} undone.`;
   if (isInUse) return `The learner is in use: ${record}`;
-  return steps ? `The learner is held back by the guard, since it has shown no gain: ${record}`
+  return steps ? `The learner is held back by the guard, since it is no better than the stream's answers: ${record}`
     : "The learner is not in use, since it has taken no step yet.";
 }
 
