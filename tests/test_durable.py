@@ -87,7 +87,7 @@ def test_a_learner_follows_the_server_and_its_weights_outlast_any_other_option(d
         *_, steps, weights = look(first)
         assert steps > 1
     with durable() as second:
-        assert look(second) == ("none", True, 64, 0, None)
+        assert look(second) == ("none", True, 32, 0, None)
     with durable(learner="bn", guard=False, step_images=2) as third:
         third.predict(pictures(*range(20, 30)))
         assert look(third)[3] > 1

@@ -137,6 +137,7 @@ def test_the_sample_of_format_1_opens_whole(tmp_path):
     assert vars(stream.describe()).items() >= expected["stream"].items()
     assert stream.bank.label[stream.bank.is_labelled].tolist() == expected["labels"]
     weights = stream.learning.learner.tensors()
+    assert weights.pop("images") == expected["stream"]["steps"] * expected["stream"]["step_images"]
     assert {name: float(each.sum()) for name, each in weights.items()} == pytest.approx(
         expected["weights"], abs=1e-4
     )

@@ -58,7 +58,7 @@ def test_a_served_onnx_file_answers_as_onnx_runtime_does(onnx_file, tiny, adapte
             each["source"] for each in http.post("/predict", files=form).json()["predictions"]
         ]
         assert http.get("/model").json()["labels"] == CLASSES
-        for setting, reason in (({"method": "knn"}, "features"), ({"learner": "tent"}, "trains")):
+        for setting, reason in (({"method": "knn"}, "features"), ({"learner": "tent"}, "Training")):
             refusal = http.put("/streams/default", json=setting)
             assert (refusal.status_code, reason in refusal.json()["detail"]) == (422, True)
     found = [(each["class_index"], each["confidence"]) for each in sources]
@@ -140,7 +140,7 @@ class TwoOutputs(nn.Module):
 def test_what_an_onnx_file_cannot_do_is_refused_with_the_reason(onnx_file, tiny, tmp_path):
     for options, reason in (
         ({"method": "lame"}, "only its outputs"),
-        ({"learner": "bn"}, "trains"),
+        ({"learner": "bn"}, "Training"),
     ):
         with pytest.raises(SettingError, match=reason):
             acclimate.Adapter(onnx_file, generic=tiny["generic"], precision="fp32", **options)

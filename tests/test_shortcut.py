@@ -101,7 +101,7 @@ def test_after_a_change_the_skipped_images_from_well_before_it_are_evidence():
     skipped = (bank.route == SKIPPED).nonzero().flatten()
     assert bank.is_near_duplicate[skipped].all()
     moved = {
-        name: normalize(getattr(images, name) + 0.2)
+        name: normalize(getattr(images, name) + 0.06)
         for name in ("source_features", "generic_features")
     }
     answer(stream, replace(images, **moved), 32)

@@ -122,7 +122,7 @@ class Trainer:
         """What a pass keeps for its gradients."""
         saved: dict[int, Tensor] = {}
         preprocessing = self.source.preprocessing
-        crops = torch.zeros(images, len(preprocessing.mean), *preprocessing.size, dtype=torch.uint8)
+        crops = torch.full([images, len(preprocessing.mean), *preprocessing.size], 128).byte()
         with saved_tensors_hooks(lambda each: saved.setdefault(id(each), each), lambda each: each):
             self.run(crops)
         total = sum(each.nbytes for each in saved.values())
